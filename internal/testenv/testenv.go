@@ -1,0 +1,41 @@
+// Package testenv decides whether a test can run on this machine.
+package testenv
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"testing"
+)
+
+// strictVariable is set by `make test-all`, which has installed everything that the tests need.
+const strictVariable = "TAILOR_TEST_ALL"
+
+// Unavailable skips the test with a reason. Under `make test-all` it fails the test instead, so that
+// coverage cannot quietly disappear.
+func Unavailable(t testing.TB, format string, args ...any) {
+	t.Helper()
+	reason := fmt.Sprintf(format, args...)
+	if os.Getenv(strictVariable) != "" {
+		t.Fatalf("cannot be skipped under %s: %s", strictVariable, reason)
+	}
+	t.Skip(reason)
+}
+
+// Root requires the rights to load BPF programs and make cgroups.
+func Root(t testing.TB) {
+	t.Helper()
+	if os.Geteuid() != 0 {
+		Unavailable(t, "needs root, for BPF and scratch cgroups")
+	}
+}
+
+// Program requires an outside program and returns its path.
+func Program(t testing.TB, name string) string {
+	t.Helper()
+	path, err := exec.LookPath(name)
+	if err != nil {
+		Unavailable(t, "needs %s, which `make test-all` installs", name)
+	}
+	return path
+}

@@ -1,0 +1,74 @@
+package policy
+
+import (
+	"time"
+
+	"tailor/internal/hist"
+	"tailor/internal/pmu"
+)
+
+// Observation is what a host looked like over one interval.
+type Observation struct {
+	Elapsed  time.Duration // since the last observation
+	Services []Service
+
+	Cores int // logical CPUs that services and batch share
+	Ways  int // L3 ways per cache domain; 0 without resctrl
+	// IdleClass reports that batch, when asked to, really yields to every service at once.
+	IdleClass bool
+
+	BatchCPU float64 // cores that batch used
+	OtherCPU float64 // cores used by everything that is neither a service nor batch
+	// Bandwidth is the share of the memory bandwidth in use; 0 where it is not measured.
+	Bandwidth float64
+	// Disturbed marks an interval in which another writer changed the allocation: do not learn from it.
+	Disturbed bool
+}
+
+// Service is one latency-critical service: what was asked for it, what it has, and how it did.
+type Service struct {
+	Name      string
+	Target    Target
+	Exclusive bool // confined to its share, rather than only kept clear of batch
+	Priority  int  // higher is served first when the host is short
+	Min, Max  Share
+	Share     Share // in force during the interval
+
+	Measurement
+}
+
+// Target is a service's objective: a tail latency, or a packet loss when MaxLoss is set.
+type Target struct {
+	Percentile float64
+	Latency    time.Duration
+	MaxLoss    float64 // share of packets, above 0
+}
+
+// Budget returns the share of requests that may be late, or of packets that may be lost.
+func (t Target) Budget() float64 {
+	if t.MaxLoss > 0 {
+		return t.MaxLoss
+	}
+	return 1 - t.Percentile/100
+}
+
+// Measurement is what one cgroup did over one interval.
+type Measurement struct {
+	// Stale means that nothing below can be trusted: the cgroup could not be measured.
+	Stale bool
+
+	Latency  hist.Histogram // of the requests that finished
+	InFlight int            // requests that have arrived and are unanswered
+	Overdue  int            // those of InFlight that are already older than the target
+	// Approximate means that requests overlapped on a connection in a way that cannot be timed one by
+	// one, so Latency may be too low.
+	Approximate bool
+	// Overloaded means that clients are queueing out of sight, so Latency is only a lower bound.
+	Overloaded bool
+
+	Packets, Drops uint64 // datagrams that arrived, and those of them that were lost
+
+	CPU      float64 // cores used
+	Wait     float64 // mean number of threads that were runnable but had no CPU
+	Counters pmu.Counts
+}
