@@ -50,5 +50,6 @@ func benchCommand() *cobra.Command {
 		Use:   "bench",
 		Short: "Benchmarks, and the workloads that they use",
 	}
+	bench.AddCommand(serveCommand(), batchCommand(), loadCommand())
 	return bench
 }

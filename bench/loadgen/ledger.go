@@ -1,0 +1,115 @@
+package loadgen
+
+import (
+	"sync"
+	"time"
+
+	"tailor/bench/qos"
+	"tailor/internal/hist"
+)
+
+// request holds times as offsets from the start of the run.
+type request struct {
+	due, written time.Duration
+	held         bool // no connection was free when it fell due
+}
+
+// ledger accounts for every request of a run.
+type ledger struct {
+	start    time.Time
+	capacity int // requests that the connections can carry at once
+
+	mutex       sync.Mutex
+	tally       *qos.Tally
+	outstanding int
+	// unanswered counts requests by the millisecond in which they were due.
+	unanswered                          map[time.Duration]uint64
+	requests, held, recentRequests      uint64
+	latency, fromWrite, sendLag, recent hist.Histogram
+}
+
+func newLedger(config Config) *ledger {
+	// The head start lets the connections' goroutines get ready.
+	const headStart = 20 * time.Millisecond
+	return &ledger{
+		start:      time.Now().Add(headStart),
+		capacity:   config.Connections * config.Depth,
+		tally:      qos.New(config.Percentile, config.Latency),
+		unanswered: map[time.Duration]uint64{},
+	}
+}
+
+// open enters a request that has fallen due.
+func (l *ledger) open(due time.Duration) request {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	l.tally.Due(due)
+	l.unanswered[due.Truncate(time.Millisecond)]++
+	l.requests++
+	l.recentRequests++
+	l.outstanding++
+	held := l.outstanding > l.capacity
+	if held {
+		l.held++
+	}
+	return request{due: due, held: held}
+}
+
+func (l *ledger) answer(r request, now time.Duration) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	l.outstanding--
+	slot := r.due.Truncate(time.Millisecond)
+	if l.unanswered[slot]--; l.unanswered[slot] == 0 {
+		delete(l.unanswered, slot)
+	}
+	l.tally.Answered(r.due, now-r.due)
+	l.latency.Add(now - r.due)
+	l.recent.Add(now - r.due)
+	l.fromWrite.Add(now - r.written)
+	if !r.held {
+		l.sendLag.Add(r.written - r.due)
+	}
+}
+
+// lose gives up waiting for one request.
+func (l *ledger) lose() {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	l.outstanding--
+}
+
+// settled reports whether no more replies can come.
+func (l *ledger) settled() bool {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	return l.outstanding == 0
+}
+
+// progress describes what happened since it was last called.
+func (l *ledger) progress(now time.Duration) Progress {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	p := Progress{Seconds: now.Seconds(), Requests: l.recentRequests, Answered: l.recent.Count(), Percentiles: PercentilesOf(&l.recent)}
+	l.recentRequests = 0
+	l.recent.Reset()
+	return p
+}
+
+// result closes the books, once every goroutine has ended.
+func (l *ledger) result() Result {
+	now := max(time.Since(l.start), 0)
+	answered := l.latency.Count()
+	for due, n := range l.unanswered {
+		l.latency.AddBucket(hist.Index(now-due), n)
+	}
+	r := Result{
+		Progress:  Progress{Seconds: now.Seconds(), Requests: l.requests, Answered: answered, Percentiles: PercentilesOf(&l.latency)},
+		FromWrite: PercentilesOf(&l.fromWrite),
+		SendLag:   PercentilesOf(&l.sendLag),
+		Held:      l.held,
+		QoS:       l.tally.Share(),
+	}
+	r.Windows, r.MissedWindows = l.tally.Windows()
+	return r
+}

@@ -1,0 +1,83 @@
+package loadgen
+
+import (
+	"fmt"
+	"time"
+
+	"tailor/internal/hist"
+)
+
+// Micros is a duration in microseconds, as the JSON output carries it.
+type Micros float64
+
+// InMicros converts a duration.
+func InMicros(d time.Duration) Micros { return Micros(d) / Micros(time.Microsecond) }
+
+// Duration converts back.
+func (m Micros) Duration() time.Duration { return time.Duration(m * Micros(time.Microsecond)) }
+
+// String keeps three significant digits.
+func (m Micros) String() string {
+	d, unit := m.Duration(), time.Duration(1)
+	for d/unit >= 1000 {
+		unit *= 10
+	}
+	return d.Round(unit).String()
+}
+
+// Percentiles summarise a set of durations.
+type Percentiles struct {
+	P50  Micros `json:"p50_us"`
+	P90  Micros `json:"p90_us"`
+	P99  Micros `json:"p99_us"`
+	P999 Micros `json:"p999_us"`
+}
+
+// PercentilesOf summarises a histogram.
+func PercentilesOf(h *hist.Histogram) Percentiles {
+	at := func(p float64) Micros { return InMicros(h.Percentile(p)) }
+	return Percentiles{at(50), at(90), at(99), at(99.9)}
+}
+
+// Progress describes the second that has just ended. The first, at 0 s, says that sending begins.
+type Progress struct {
+	Seconds  float64 `json:"seconds"`
+	Requests uint64  `json:"requests"` // that fell due
+	Answered uint64  `json:"answered"`
+	// Percentiles cover the replies that arrived.
+	Percentiles
+}
+
+// Result describes a whole run.
+type Result struct {
+	// Progress covers every request here. An unfinished one counts with its age at the end of the run,
+	// and Seconds runs to the last reply.
+	Progress
+	// FromWrite times the answered requests from just before they were written, not from when they were due.
+	FromWrite Percentiles `json:"from_write"`
+	// SendLag is how late the generator wrote the requests that found a connection free.
+	SendLag Percentiles `json:"send_lag"`
+	// Held counts the other requests, which waited in the generator.
+	Held uint64 `json:"held"`
+
+	QoS           float64 `json:"qos"`
+	Windows       int     `json:"windows"`
+	MissedWindows int     `json:"missed_windows"`
+}
+
+// Total is the last line that `tailor bench load --json` prints. The earlier ones fill only Progress.
+type Total struct {
+	Total bool `json:"total"`
+	Result
+	RealTime bool    `json:"real_time"` // whether the generator had real-time priority
+	CPUCores float64 `json:"cpu_cores"` // what the generator itself used
+}
+
+// Conduct says how punctual and how costly the generator was.
+func (t Total) Conduct() string {
+	priority := "ordinary"
+	if t.RealTime {
+		priority = "real-time"
+	}
+	return fmt.Sprintf("sent %v late at the median and %v at p99, using %.2f CPUs at %s priority", t.SendLag.P50, t.SendLag.P99, t.CPUCores, priority)
+}

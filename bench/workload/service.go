@@ -1,0 +1,131 @@
+package workload
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"net"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+)
+
+// The service of the demo and the benchmarks.
+const (
+	DefaultSpread     = 0.25
+	DefaultWorkingSet = 1 << 20
+)
+
+// Service answers each line that it receives with "done", after a walk through its working set.
+//
+// Its workers are threads that take one request at a time from a shared epoll queue. So requests wait
+// in the kernel, first come first served, and Linux rather than the Go runtime decides who runs.
+type Service struct {
+	Set     WorkingSet
+	Steps   int     // the mean length of a walk
+	Spread  float64 // the standard deviation of the logarithm of that length
+	Workers int
+}
+
+// Serve runs the service until ctx ends.
+func (s Service) Serve(ctx context.Context, listener *net.TCPListener) error {
+	if s.Workers < 1 || s.Steps < 0 || !(s.Spread >= 0) {
+		return errors.New("the service needs at least 1 worker, and a cost and spread of 0 or more")
+	}
+	queue, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return fmt.Errorf("make an epoll queue: %w", err)
+	}
+	defer unix.Close(queue)
+	// A waiting worker keeps its share of the runtime, so each needs its own.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(s.Workers + 1))
+
+	var open sync.Map // the descriptors of the connections
+	group, ctx := errgroup.WithContext(ctx)
+	for worker := range s.Workers {
+		group.Go(func() error { return s.work(ctx, queue, &open, uint64(worker)) })
+	}
+	context.AfterFunc(ctx, func() { listener.Close() })
+	group.Go(func() error { return admit(listener, queue, &open) })
+	err = group.Wait()
+	for fd := range open.Range {
+		unix.Close(fd.(int))
+	}
+	if errors.Is(err, net.ErrClosed) {
+		return nil
+	}
+	return err
+}
+
+// admit moves each new connection from the Go runtime to the workers' queue.
+func admit(listener *net.TCPListener, queue int, open *sync.Map) error {
+	for {
+		conn, err := listener.AcceptTCP()
+		if err != nil {
+			return err
+		}
+		raw, err := conn.SyscallConn()
+		if err != nil {
+			return err
+		}
+		var fd int
+		var dupErr error
+		err = raw.Control(func(original uintptr) { fd, dupErr = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0) })
+		if err := errors.Join(err, dupErr, conn.Close()); err != nil {
+			return err
+		}
+		open.Store(fd, nil)
+		if err := await(queue, unix.EPOLL_CTL_ADD, fd); err != nil {
+			return err
+		}
+	}
+}
+
+// await has one worker woken when the connection next has data.
+func await(queue, operation, fd int) error {
+	return unix.EpollCtl(queue, operation, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(fd)})
+}
+
+// work makes its system calls behind the Go scheduler's back. Told of them, the runtime would poll
+// every 20 µs from a thread of its own, and that would be a large part of the service's behaviour.
+func (s Service) work(ctx context.Context, queue int, open *sync.Map, seed uint64) error {
+	const stopCheckMillis = 100
+	random := rand.New(rand.NewPCG(seed, 0))
+	// The buffer holds one of the load generator's requests, which leaves pipelined ones in the socket.
+	request, reply := make([]byte, len("request\n")), []byte("done\n")
+	for ctx.Err() == nil {
+		var event unix.EpollEvent
+		ready, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(queue), uintptr(unsafe.Pointer(&event)), 1, stopCheckMillis, 0, 0)
+		if errno != 0 && errno != unix.EINTR {
+			return fmt.Errorf("wait for requests: %w", errno)
+		}
+		if ready != 1 {
+			continue
+		}
+		fd := int(event.Fd)
+		n := transfer(unix.SYS_READ, fd, request)
+		healthy := n > 0
+		for range bytes.Count(request[:n], []byte("\n")) {
+			scale := math.Exp(s.Spread*random.NormFloat64() - s.Spread*s.Spread/2)
+			seed = s.Set.Walk(seed, int(scale*float64(s.Steps)))
+			healthy = healthy && transfer(unix.SYS_WRITE, fd, reply) == len(reply)
+		}
+		if !healthy || await(queue, unix.EPOLL_CTL_MOD, fd) != nil {
+			open.Delete(fd)
+			unix.Close(fd)
+		}
+	}
+	return nil
+}
+
+// transfer returns how many bytes a read or write moved, which is 0 if it failed.
+func transfer(call uintptr, fd int, p []byte) int {
+	n, _, _ := unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)))
+	return max(int(n), 0)
+}

@@ -1,0 +1,69 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"tailor/bench/workload"
+)
+
+func serveCommand() *cobra.Command {
+	var (
+		service workload.Service
+		port    uint16
+		kib     uint32
+		cost    time.Duration
+	)
+	command := &cobra.Command{
+		Use:   "serve",
+		Short: "Run a TCP service with an adjustable CPU cost and working set",
+		Long:  "Run a TCP service on 127.0.0.1 that answers each line with \"done\", after a fixed amount of real work.",
+		Args:  cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error {
+			service.Set = workload.NewWorkingSet(int(kib) << 10)
+			if !command.Flags().Changed("steps") {
+				service.Steps = service.Set.StepsFor(cost)
+			}
+			listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: int(port)})
+			if err != nil {
+				return err
+			}
+			defer listener.Close()
+			fmt.Fprintf(command.OutOrStdout(), "bench://%s with %d workers and %d steps a request\n", listener.Addr(), service.Workers, service.Steps)
+			return service.Serve(command.Context(), listener)
+		},
+	}
+	flags := command.Flags()
+	flags.Uint16Var(&port, "port", 7070, "TCP port, or 0 for any")
+	flags.DurationVar(&cost, "cost", time.Millisecond, "mean CPU time of an undisturbed request, turned into steps at start")
+	flags.IntVar(&service.Steps, "steps", 0, "mean steps of a request, to repeat an earlier run's work exactly")
+	flags.Float64Var(&service.Spread, "spread", workload.DefaultSpread, "sigma of the log-normal spread of the cost")
+	flags.Uint32Var(&kib, "working-set-kib", workload.DefaultWorkingSet>>10, "memory that requests walk through")
+	flags.IntVar(&service.Workers, "workers", runtime.NumCPU(), "threads that serve requests")
+	command.MarkFlagsMutuallyExclusive("cost", "steps")
+	return command
+}
+
+func batchCommand() *cobra.Command {
+	var batch workload.Batch
+	command := &cobra.Command{
+		Use:   "batch KIND",
+		Short: "Run a batch job until stopped: " + strings.Join(workload.BatchKinds(), ", "),
+		Long:  "Run a batch job until SIGINT or SIGTERM, and print the work done so far as JSON Lines.",
+		Args:  cobra.ExactArgs(1),
+		RunE: func(command *cobra.Command, args []string) error {
+			batch.Kind = args[0]
+			lines := json.NewEncoder(command.OutOrStdout())
+			return batch.Run(command.Context(), func(progress workload.BatchProgress) { _ = lines.Encode(progress) })
+		},
+	}
+	command.Flags().IntVar(&batch.Workers, "workers", runtime.NumCPU(), "threads that work")
+	command.Flags().DurationVar(&batch.Every, "every", time.Second, "time between reports")
+	return command
+}
