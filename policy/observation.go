@@ -14,6 +14,9 @@ type Observation struct {
 
 	Cores int // logical CPUs that services and batch share
 	Ways  int // L3 ways per cache domain; 0 without resctrl
+	// Threads is the number of logical CPUs in a physical core. Shares are placed as whole cores, so
+	// one that is not a multiple of it costs batch as much as the next multiple.
+	Threads int
 	// IdleClass reports that batch, when asked to, really yields to every service at once.
 	IdleClass bool
 
@@ -71,4 +74,26 @@ type Measurement struct {
 	CPU      float64 // cores used
 	Wait     float64 // mean number of threads that were runnable but had no CPU
 	Counters pmu.Counts
+}
+
+// Bad returns how many requests finished late, or how many packets were lost, and out of how many.
+func (s *Service) Bad() (bad, total float64) {
+	if s.Target.MaxLoss > 0 {
+		return float64(s.Drops), float64(s.Packets)
+	}
+	return s.Latency.Above(s.Target.Latency), float64(s.Latency.Count())
+}
+
+// Clamp brings a share within the service's limits.
+func (s *Service) Clamp(share Share) Share {
+	return Share{
+		Cores: min(max(share.Cores, s.Min.Cores), s.Max.Cores),
+		Ways:  min(max(share.Ways, s.Min.Ways), s.Max.Ways),
+	}
+}
+
+// WholeCores rounds a number of logical CPUs up to whole physical cores.
+func (o *Observation) WholeCores(cpus int) int {
+	threads := max(o.Threads, 1)
+	return (cpus + threads - 1) / threads * threads
 }

@@ -15,40 +15,6 @@ type Host interface {
 	Apply(p *Placement) error
 }
 
-// Plan is what stays fixed for the life of a Controller.
-type Plan struct {
-	// Topology holds the CPUs that may be handed out: online, and neither isolated nor reserved.
-	Topology topology.Topology
-	Cache    Cache
-	Services []ServicePlan
-	// BatchCPUs is where batch may run at all.
-	BatchCPUs topology.CPUSet
-	// BatchFloor is how many CPUs no service may use, so that batch always makes progress. At 0 the
-	// services may take every CPU, and batch then overlaps one of them.
-	BatchFloor int
-}
-
-// Cache describes L3 allocation. The zero value means that there is none.
-type Cache struct {
-	Ways    int
-	MinWays int   // the narrowest mask that the hardware takes
-	Domains []int // cache ids
-}
-
-// ServicePlan is one service that has a target.
-type ServicePlan struct {
-	Name      string
-	Target    policy.Target
-	Exclusive bool
-	Priority  int
-	// CPUs is the service's original set; it is never given any other.
-	CPUs topology.CPUSet
-	// Cores and Ways say which resources are managed for it.
-	Cores, Ways bool
-	// Min and Max bound its share. A zero in Max means no bound.
-	Min, Max policy.Share
-}
-
 // Placement is an allocation turned into CPUs and cache masks.
 type Placement struct {
 	Services  []Slot // in the order of Plan.Services

@@ -1,0 +1,208 @@
+// Package control is the control step: observe, decide, guard, arbitrate, place, apply. It makes no
+// kernel calls, so the live agent and the simulator run the very same code.
+//
+// Whatever a policy asks for, no group is ever given an empty CPU set or a CPU outside its original
+// set and the plan's topology. A step does not allocate. A Controller is for one goroutine.
+package control
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"tailor/policy"
+)
+
+// Options adjust a Controller.
+type Options struct {
+	// Guard lets a few rules overrule the policy, and enables alarms.
+	Guard bool
+}
+
+// Report describes the last call of Step, Alarm or Release.
+type Report struct {
+	Read, Decide, Apply time.Duration
+	Changed             bool // the placement differs from the one before
+	Guarded             bool // and the guard, not the policy, caused that
+}
+
+// Controller runs one policy on one host.
+type Controller struct {
+	host    Host
+	policy  policy.Policy
+	guard   *guard // nil when it is off
+	arbiter *arbiter
+	placer  *placer
+
+	obs           policy.Observation
+	current, next policy.Allocation
+	causes        []Reason // why next differs from current
+	reasons       []Reason // why each service's share last changed
+	applied       bool     // the host has taken the placer's last placement
+	report        Report
+}
+
+// New returns a controller whose services start with all that they may have. Nothing is applied
+// before the first step.
+func New(plan Plan, host Host, decider policy.Policy, options Options) (*Controller, error) {
+	if err := plan.check(); err != nil {
+		return nil, err
+	}
+	count := len(plan.Services)
+	c := &Controller{
+		host: host, policy: decider,
+		placer:  newPlacer(&plan),
+		causes:  make([]Reason, count),
+		reasons: make([]Reason, count),
+	}
+	c.obs = plan.observation(c.placer)
+	c.arbiter = newArbiter(&plan)
+	if options.Guard {
+		c.guard = &guard{services: make([]guarded, count)}
+	}
+	c.current.BatchIdle = true
+	for _, service := range c.obs.Services {
+		c.current.Services = append(c.current.Services, service.Share)
+	}
+	c.next.Set(&c.current)
+	return c, nil
+}
+
+// Step runs one interval. If the host cannot be observed or the policy fails, the services get
+// everything back and the error says why.
+func (c *Controller) Step() error {
+	began := time.Now()
+	err := c.host.Observe(&c.obs)
+	observed := time.Now()
+	if err == nil {
+		err = c.decide()
+	}
+	if err != nil {
+		return errors.Join(err, c.Release())
+	}
+	if c.guard != nil {
+		c.guard.review(&c.obs, &c.next, c.causes)
+	}
+	c.arbiter.track(&c.obs)
+	err = c.enact(observed)
+	c.report.Read = observed.Sub(began)
+	return err
+}
+
+// Alarm grows a service at once, between steps, because the kernel has seen it going late.
+func (c *Controller) Alarm(service int) error {
+	began := time.Now()
+	c.propose(ReasonAlarm)
+	if c.guard == nil || !c.guard.alarm(&c.obs, service, &c.next.Services[service]) {
+		c.report = Report{}
+		return nil
+	}
+	return c.enact(began)
+}
+
+// Release gives the services all that they may have. Later steps carry on from there.
+func (c *Controller) Release() error {
+	began, overlap := time.Now(), c.current.Overlap
+	c.propose(ReasonReleased)
+	for i := range c.next.Services {
+		c.next.Services[i] = c.obs.Services[i].Max
+	}
+	c.next.Overlap = true
+	err := c.enact(began)
+	c.current.Overlap = overlap
+	return err
+}
+
+// Adopt carries over, by name, the shares and CPUs that services had under another controller.
+func (c *Controller) Adopt(previous *Controller) {
+	for i := range c.obs.Services {
+		service := &c.obs.Services[i]
+		for j := range previous.obs.Services {
+			if old := &previous.obs.Services[j]; old.Name == service.Name && old.Exclusive == service.Exclusive {
+				service.Share = service.Clamp(previous.current.Services[j])
+				c.current.Services[i], c.reasons[i] = service.Share, previous.reasons[j]
+				c.placer.adopt(i, previous.placer.owned[j])
+			}
+		}
+	}
+}
+
+// propose starts the next allocation from the one in force.
+func (c *Controller) propose(cause Reason) {
+	c.next.Set(&c.current)
+	for i := range c.causes {
+		c.causes[i] = cause
+	}
+}
+
+func (c *Controller) decide() (err error) {
+	defer func() {
+		if failure := recover(); failure != nil {
+			err = fmt.Errorf("the policy failed: %v", failure)
+		}
+	}()
+	c.propose(ReasonPolicy)
+	c.policy.Decide(&c.obs, &c.next)
+	for i := range c.obs.Services {
+		c.next.Services[i] = c.obs.Services[i].Clamp(c.next.Services[i])
+	}
+	return nil
+}
+
+// enact arbitrates, places and applies the next allocation.
+func (c *Controller) enact(began time.Time) error {
+	c.report = Report{}
+	if !c.applied || !c.placer.placed(&c.next) {
+		c.arbiter.fitCores(&c.obs, &c.next, c.causes)
+		c.placer.placeCores(&c.next)
+		c.arbiter.fitWays(&c.obs, &c.next, c.causes, c.placer.runsIn)
+		c.report.Changed = c.placer.finish(&c.next)
+	}
+	for i, share := range c.next.Services {
+		if share != c.current.Services[i] {
+			c.reasons[i] = c.causes[i]
+			c.report.Guarded = c.report.Guarded || c.report.Changed && c.causes[i].byGuard()
+		}
+		c.obs.Services[i].Share = share
+	}
+	c.current.Set(&c.next)
+
+	decided := time.Now()
+	c.report.Decide = decided.Sub(began)
+	if c.applied && !c.report.Changed {
+		return nil
+	}
+	err := c.host.Apply(&c.placer.placement)
+	c.applied = err == nil
+	c.report.Apply = time.Since(decided)
+	return err
+}
+
+// Interval is how often Step should be called.
+func (c *Controller) Interval() time.Duration { return c.policy.Interval() }
+
+// Report describes the last call of Step, Alarm or Release.
+func (c *Controller) Report() Report { return c.report }
+
+// Observation returns the last observation, with the shares that are now in force. Like Allocation
+// and Placement, it is overwritten by the next call that can change them.
+func (c *Controller) Observation() *policy.Observation { return &c.obs }
+
+// Allocation returns the allocation in force.
+func (c *Controller) Allocation() *policy.Allocation { return &c.current }
+
+// Placement returns the placement in force, which is empty before the first step.
+func (c *Controller) Placement() *Placement { return &c.placer.placement }
+
+// Held returns what batch is really kept away from for a service: its share, in whole cores.
+func (c *Controller) Held(service int) policy.Share {
+	return policy.Share{Cores: c.placer.held[service].Count(), Ways: c.current.Services[service].Ways}
+}
+
+// Reason says why a service's share last changed.
+func (c *Controller) Reason(service int) Reason { return c.reasons[service] }
+
+func sameAllocation(a, b *policy.Allocation) bool {
+	return a.BatchIdle == b.BatchIdle && a.Overlap == b.Overlap && slices.Equal(a.Services, b.Services)
+}

@@ -1,0 +1,136 @@
+package control
+
+import (
+	"math"
+	"time"
+
+	"tailor/policy"
+)
+
+const (
+	// probation is how long a shrink is watched, and holdAfterUndo how long a harmful one is barred.
+	probation     = time.Second
+	holdAfterUndo = 5 * time.Second
+	// harmfulLateness is the multiple of the target's budget that condemns a shrink.
+	harmfulLateness = 10
+	// blindAfter is how long a service may use CPU without a request before its latency counts as unseen.
+	blindAfter = 3 * time.Second
+	// After an alarm that more CPUs could not have prevented, alarms are ignored for a doubling time.
+	shortestAlarmPause = time.Second
+	longestAlarmPause  = time.Minute
+	// cpuMemory smooths the CPU use that sets the guard's floor.
+	cpuMemory = 500 * time.Millisecond
+)
+
+// guard overrules a policy, but only ever in a service's favour.
+type guard struct {
+	services []guarded
+}
+
+type guarded struct {
+	cpu       float64       // smoothed use
+	unseenFor time.Duration // using CPU with no trustworthy latency
+
+	beforeShrink policy.Share
+	watchFor     time.Duration
+	floor        policy.Share
+	floorFor     time.Duration
+
+	beforeAlarm int // cores, until the next step has judged the alarm
+	alarmed     bool
+	alarmPause  time.Duration
+	deafFor     time.Duration
+}
+
+func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes []Reason) {
+	for i := range obs.Services {
+		service, state, share := &obs.Services[i], &g.services[i], &next.Services[i]
+		raise := func(least policy.Share, why Reason) {
+			raised := service.Clamp(policy.Share{Cores: max(share.Cores, least.Cores), Ways: max(share.Ways, least.Ways)})
+			if raised != *share {
+				*share, causes[i] = raised, why
+			}
+		}
+		if service.Stale {
+			raise(service.Max, ReasonStale)
+			continue
+		}
+		state.track(service, obs.Elapsed)
+		if state.watchFor > 0 && harmed(service) {
+			state.floor, state.floorFor, state.watchFor = state.beforeShrink, holdAfterUndo, 0
+		}
+		if state.floorFor > 0 {
+			raise(state.floor, ReasonUndo)
+		}
+		if needsReservation(obs, service) {
+			raise(policy.Share{Cores: state.leastCores()}, ReasonDemand)
+		}
+		if share.Cores < service.Share.Cores || share.Ways < service.Share.Ways {
+			state.beforeShrink, state.watchFor = service.Share, probation
+			if harmed(service) {
+				state.watchFor = 0 // late already, so what follows proves nothing about the shrink
+			}
+		}
+	}
+}
+
+// needsReservation reports whether a service can count only on the cores in its share.
+func needsReservation(obs *policy.Observation, service *policy.Service) bool {
+	return service.Exclusive || !obs.IdleClass
+}
+
+func harmed(service *policy.Service) bool {
+	bad, total := service.Bad()
+	bad += float64(service.Overdue)
+	return service.Overloaded || bad >= 3 && bad > min(harmfulLateness*service.Target.Budget(), 0.5)*total
+}
+
+func (s *guarded) track(service *policy.Service, elapsed time.Duration) {
+	s.watchFor -= min(elapsed, s.watchFor)
+	s.floorFor -= min(elapsed, s.floorFor)
+	s.deafFor -= min(elapsed, s.deafFor)
+	s.cpu += min(float64(elapsed)/float64(cpuMemory), 1) * (service.CPU - s.cpu)
+
+	if _, total := service.Bad(); service.Approximate || service.Overloaded || total == 0 && service.InFlight == 0 {
+		s.unseenFor += elapsed
+	} else {
+		s.unseenFor = 0
+	}
+
+	if s.alarmed {
+		s.alarmed = false
+		if wanted(service) >= 0.75*float64(s.beforeAlarm) {
+			s.alarmPause = 0
+		} else {
+			s.alarmPause = min(max(2*s.alarmPause, shortestAlarmPause), longestAlarmPause)
+			s.deafFor = s.alarmPause
+		}
+	}
+}
+
+// leastCores is the floor that CPU use alone justifies. It is above the use itself, so a service that
+// fills its cores always gains another. Without latency to go by, the margin is wide.
+func (s *guarded) leastCores() int {
+	const idle = 0.02
+	if s.cpu < idle {
+		return 0
+	}
+	if s.unseenFor >= blindAfter {
+		return int(math.Ceil(s.cpu + math.Sqrt(s.cpu)))
+	}
+	return int(math.Ceil(s.cpu * 1.05))
+}
+
+// alarm grows the share by half and reports whether it did.
+func (g *guard) alarm(obs *policy.Observation, i int, share *policy.Share) bool {
+	service, state := &obs.Services[i], &g.services[i]
+	// Batch in the idle class already yields at once, so moving it cannot drain a queue any sooner.
+	if !needsReservation(obs, service) || state.deafFor > 0 || share.Cores >= service.Max.Cores {
+		return false
+	}
+	if !state.alarmed {
+		state.alarmed, state.beforeAlarm = true, share.Cores
+	}
+	share.Cores = min(obs.WholeCores(share.Cores+share.Cores/2+1), service.Max.Cores)
+	return true
+}

@@ -1,0 +1,26 @@
+package control
+
+// Reason is why a service's share changed.
+type Reason uint8
+
+// The reasons. Those from ReasonAlarm on are the guard's.
+const (
+	ReasonStart     Reason = iota // it has not changed yet
+	ReasonPolicy                  // the policy chose it
+	ReasonContended               // the host could not give every service what it asked for
+	ReasonAlarm                   // the kernel saw requests going late
+	ReasonUndo                    // the last shrink did harm
+	ReasonDemand                  // the share was below the CPU that the service needs
+	ReasonStale                   // the service could not be measured
+	ReasonReleased                // control failed, so everything went back to the services
+	Reasons                       // how many there are
+)
+
+var reasonNames = [Reasons]string{"start", "policy", "contended", "alarm", "undo", "demand", "stale", "released"}
+
+func (r Reason) String() string { return reasonNames[r] }
+
+// MarshalText writes the reason's name.
+func (r Reason) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
+
+func (r Reason) byGuard() bool { return r >= ReasonAlarm }
