@@ -1,0 +1,130 @@
+// Package journal keeps the values that cgroup files had before tailor changed them.
+//
+// An entry is saved before its file is first written, and a save replaces the journal in one rename,
+// so a process killed at any moment leaves a whole journal that covers every change. Nothing is synced
+// to disk: what loses the page cache also loses the cgroups. One process at a time has a journal open.
+package journal
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// Kind says how an entry is put back.
+type Kind string
+
+// The kinds of entry.
+const (
+	CPUs       Kind = "cpus"       // a cpuset.cpus file, whose writes are ordered along the tree
+	Setting    Kind = "setting"    // any other file, written back in the journal's order
+	Controller Kind = "controller" // a cgroup.subtree_control file in which Value was not enabled
+)
+
+// Entry is one original value.
+type Entry struct {
+	Kind  Kind
+	Path  string
+	Inode uint64 // tells the file from that of a later cgroup with the same name
+	Value string
+}
+
+// Why a journal could not be opened or loaded.
+var (
+	ErrLocked  = errors.New("another tailor is using it")
+	ErrStale   = errors.New("it is from before the last boot, so the cgroups that it describes are gone")
+	ErrDamaged = errors.New("it is damaged")
+)
+
+// maxSize is room for some 200,000 entries.
+const maxSize = 64 << 20
+
+// Journal is the journal of one state directory, held under a lock.
+type Journal struct {
+	path string
+	boot string
+	lock *os.File
+}
+
+// Open makes the state directory if need be and locks it until Close, or until the process dies.
+func Open(dir string) (*Journal, error) {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return nil, unwritable(err)
+	}
+	// Whoever can open the lock can hold it, hence the mode.
+	lock, err := os.OpenFile(filepath.Join(dir, "lock"), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	if err != nil {
+		return nil, unwritable(err)
+	}
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		lock.Close()
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			err = fmt.Errorf("%w: stop that one first, which also puts the original values back", ErrLocked)
+		}
+		return nil, fmt.Errorf("lock state directory %s: %w", dir, err)
+	}
+	return &Journal{path: filepath.Join(dir, "journal"), boot: string(bytes.TrimSpace(boot)), lock: lock}, nil
+}
+
+func unwritable(err error) error {
+	return fmt.Errorf("cannot write the journal, and nothing is changed without one: %w: run as root, or set state_dir to a writable directory", err)
+}
+
+// Save replaces the journal.
+func (j *Journal) Save(entries []Entry) error {
+	next, err := os.OpenFile(j.path+".next", os.O_WRONLY|os.O_CREATE|os.O_TRUNC|unix.O_NOFOLLOW, 0o600)
+	if err != nil {
+		return unwritable(err)
+	}
+	_, err = next.Write(encode(j.boot, entries))
+	if err = errors.Join(err, next.Close()); err == nil {
+		err = os.Rename(next.Name(), j.path)
+	}
+	if err != nil {
+		return unwritable(err)
+	}
+	return nil
+}
+
+// Load returns the saved entries, or fs.ErrNotExist if there is no journal. With ErrDamaged it returns
+// the entries that are intact, and keeps a copy of the journal for a person to read.
+func (j *Journal) Load() ([]Entry, error) {
+	file, err := os.Open(j.path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, maxSize))
+	if err != nil {
+		return nil, err
+	}
+	entries, err := decode(j.boot, text)
+	if errors.Is(err, ErrDamaged) && os.WriteFile(j.path+".damaged", text, 0o600) == nil {
+		err = fmt.Errorf("%w (a copy is in %s.damaged)", err, j.path)
+	}
+	if err != nil {
+		return entries, fmt.Errorf("journal %s: %w", j.path, err)
+	}
+	return entries, nil
+}
+
+// Clear removes the journal, once everything in it has been put back.
+func (j *Journal) Clear() error {
+	if err := os.Remove(j.path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// Close releases the lock.
+func (j *Journal) Close() error { return j.lock.Close() }
