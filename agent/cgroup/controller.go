@@ -1,0 +1,78 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"tailor/agent/journal"
+)
+
+// untouched holds, for each v2 controller, what its files say in a cgroup that makes no use of it.
+var untouched = map[string]map[string]string{
+	"cpuset": {cpusFile: "", "cpuset.mems": ""},
+	"cpu":    {"cpu.weight": "100", "cpu.idle": "0", "cpu.max": "max 100000"},
+}
+
+func lists(controllers, controller string) bool {
+	return slices.Contains(strings.Fields(controllers), controller)
+}
+
+// offers reports whether the v2 hierarchy has a controller at all.
+func (m *Manager) offers(controller string) bool {
+	controllers, _ := readLine(filepath.Join(m.mounts.Unified, "cgroup.controllers"))
+	return lists(controllers, controller)
+}
+
+// enable gives a v2 cgroup a controller's files, by turning the controller on in every ancestor.
+func (m *Manager) enable(controller, name string) error {
+	parent := filepath.Dir(name)
+	if parent != "." {
+		if err := m.enable(controller, parent); err != nil {
+			return err
+		}
+	}
+	k, err := openKnob(filepath.Join(m.mounts.Unified, parent, "cgroup.subtree_control"))
+	if err != nil {
+		return err
+	}
+	defer k.close()
+	if lists(k.value(), controller) {
+		return nil
+	}
+	entry := k.entry(journal.Controller, controller)
+	if !slices.Contains(m.enabled, entry) {
+		m.enabled = slices.DeleteFunc(m.enabled, func(e journal.Entry) bool { return !exists(e.Path) || e.Path == k.path && e.Inode != k.inode })
+		m.enabled = append(m.enabled, entry)
+	}
+	if err := m.save(m.entries()); err != nil {
+		return err
+	}
+	if err := k.set("+" + controller); err != nil {
+		return fmt.Errorf("enable the %s controller for %s: %w", controller, name, err)
+	}
+	return nil
+}
+
+// disable turns off a controller that tailor turned on, unless somebody else has come to rely on it.
+// ours lists the cpuset.cpus files that tailor could not empty again.
+func disable(k *knob, controller string, ours []string) error {
+	dir := filepath.Dir(k.path)
+	for _, child := range subgroups(dir) {
+		for file, standard := range untouched[controller] {
+			path := filepath.Join(dir, child, file)
+			if value, err := readLine(path); err == nil && value != standard && !slices.Contains(ours, path) {
+				return nil
+			}
+		}
+	}
+	// EBUSY says that a child passes the controller on.
+	if err := k.set("-" + controller); !errors.Is(err, unix.EBUSY) {
+		return err
+	}
+	return nil
+}

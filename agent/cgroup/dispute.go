@@ -1,0 +1,63 @@
+package cgroup
+
+import (
+	"strings"
+	"time"
+)
+
+const (
+	firstTruce   = 2 * time.Second
+	longestTruce = 5 * time.Minute
+	// calm is how long a repair must last for the next overwrite to count as a first one again. It is
+	// longer than the kubelet's 10 s between rounds.
+	calm = 30 * time.Second
+)
+
+// truce keeps tailor from fighting over a cgroup. One overwrite is repaired at once. A writer that
+// comes straight back is left to have its way, for twice as long each time.
+type truce struct {
+	active bool
+	length time.Duration
+	until  time.Time
+}
+
+func (t *truce) update(now time.Time, overwritten bool) {
+	if overwritten && !t.active {
+		if now.Sub(t.until) > calm {
+			t.length = 0
+		} else {
+			t.length = min(max(2*t.length, firstTruce), longestTruce)
+		}
+		t.until = now.Add(t.length)
+	}
+	t.active = now.Before(t.until)
+}
+
+// Overwrite is a change that another writer made to a file in tailor's charge. Its value is the one
+// that will be restored, and CPUs outside it are no longer used.
+type Overwrite struct {
+	Path, Value string
+	Owner       string        // who most likely wrote it
+	Truce       time.Duration // how long tailor leaves the cgroup alone before it repairs
+}
+
+func (m *Manager) dispute(name string, t *truce, overwritten []*knob) {
+	t.update(m.now(), len(overwritten) > 0)
+	for _, k := range overwritten {
+		m.report.Overwrites = append(m.report.Overwrites, Overwrite{k.path, k.value(), owner(name), t.length})
+	}
+	m.report.Disputed = m.report.Disputed || t.active
+}
+
+const kubelet = "the kubelet"
+
+// owner guesses from a cgroup's name which program manages it. The kernel does not say who wrote a file.
+func owner(name string) string {
+	switch {
+	case strings.Contains(name, "kubepods"):
+		return kubelet
+	case strings.HasSuffix(name, ".slice"), strings.HasSuffix(name, ".service"), strings.HasSuffix(name, ".scope"):
+		return "systemd"
+	}
+	return "another program"
+}

@@ -1,0 +1,211 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"tailor/agent/topology"
+	"tailor/internal/cgroupfs"
+)
+
+// maxLent is far more changes than happen between two calls of Sync.
+const maxLent = 64
+
+// Group is the cgroup of a service or of batch, with its descendants.
+type Group struct {
+	// Allowed is where the group would run without tailor.
+	Allowed topology.CPUSet
+	// Movable reports that SetCPUs can confine the group.
+	Movable bool
+
+	name   string
+	top    *cpuset // nil where nothing is written
+	lent   []topology.CPUSet
+	truce  truce
+	joined bool // its processes were seen in its v1 cpuset
+}
+
+// SetCPUs confines the group to those of cpus that it is allowed. If there is none, it keeps one of
+// its own. SetCPUs does nothing to a group that is not Movable or that another writer is disputing.
+func (g *Group) SetCPUs(cpus topology.CPUSet) error {
+	if g.top == nil || g.truce.active {
+		return nil
+	}
+	if cpus = cpus.Intersect(g.Allowed); cpus.Empty() {
+		for cpu := range g.Allowed.All() {
+			cpus = topology.CPUs(cpu)
+		}
+	}
+	// A list that inherits cannot always be emptied again, so it is left alone for as long as possible.
+	if g.top.cpus.Empty() && g.top.original.Empty() && cpus == g.Allowed {
+		return nil
+	}
+	if cpus != g.top.cpus && len(g.lent)+2 <= maxLent {
+		g.lent = append(g.lent, g.top.cpus, g.top.cpus.Union(cpus))
+	}
+	return g.top.move(cpus)
+}
+
+// CPUs returns where the group may run now.
+func (g *Group) CPUs() topology.CPUSet {
+	if g.top == nil || g.top.cpus.Empty() {
+		return g.Allowed
+	}
+	return g.top.cpus.Intersect(g.Allowed)
+}
+
+// effectiveCPUs returns the CPUs of a cgroup, or of its nearest ancestor that has a cpuset.
+func effectiveCPUs(mounts cgroupfs.Mounts, name string) (topology.CPUSet, error) {
+	file := "cpuset.cpus.effective"
+	if mounts.CPUSetV1() {
+		file = "cpuset.effective_cpus"
+	}
+	list, err := readLine(filepath.Join(mounts.CPUSet, name, file))
+	switch {
+	case err == nil && list != "":
+		return topology.ParseCPUs(list)
+	case err != nil && !gone(err):
+		return topology.CPUSet{}, err
+	case name == ".":
+		return topology.Online(topology.Sysfs)
+	}
+	return effectiveCPUs(mounts, filepath.Dir(name))
+}
+
+// syncGroup brings a group up to date, and takes charge of its cpuset if it is to be confined.
+func (m *Manager) syncGroup(g *Group, confine bool) (err error) {
+	if g.top != nil {
+		if err := m.refreshGroup(g); err != nil {
+			return err
+		}
+	}
+	if g.top != nil && !confine {
+		return m.releaseGroup(g)
+	}
+	if g.top == nil {
+		if g.Allowed, err = effectiveCPUs(m.mounts, g.name); err != nil {
+			return err
+		}
+		g.Movable = confine && m.canConfine(g.name)
+		if !g.Movable || m.save == nil {
+			return nil
+		}
+		if err := m.acquireGroup(g); err != nil {
+			return err
+		}
+	}
+	if m.mounts.CPUSetV1() && !g.joined {
+		m.checkJoined(g)
+	}
+	return nil
+}
+
+// canConfine reports whether a cgroup's cpuset can be written, and notes the reason if not.
+func (m *Manager) canConfine(name string) bool {
+	dir := filepath.Join(m.mounts.CPUSet, name)
+	list, err := readLine(filepath.Join(dir, cpusFile))
+	partition, _ := readLine(filepath.Join(dir, "cpuset.cpus.partition"))
+	switch {
+	case m.mounts.CPUSetV1() && (err != nil || list == ""):
+		m.problem(name, "has no cpuset under "+m.mounts.CPUSet+", so its CPUs cannot be changed",
+			"make "+dir+", fill in cpuset.cpus and cpuset.mems and start its processes there, or boot with cgroup v2 alone")
+	case !m.mounts.CPUSetV1() && !m.offers("cpuset"):
+		m.problem(name, "has no cpuset controller, so its CPUs cannot be changed", "delegate cpuset to "+m.mounts.Unified)
+	case partition != "" && partition != "member":
+		m.problem(name, "is a cpuset partition, whose CPUs are left alone", "write member to its cpuset.cpus.partition")
+	default:
+		return true
+	}
+	return false
+}
+
+func (m *Manager) acquireGroup(g *Group) (err error) {
+	if !m.mounts.CPUSetV1() {
+		if err := m.enable("cpuset", g.name); err != nil {
+			return err
+		}
+	}
+	if g.top, err = openCPUSet(filepath.Join(m.mounts.CPUSet, g.name)); err != nil {
+		return err
+	}
+	g.lent, g.joined, m.unsaved = make([]topology.CPUSet, 0, maxLent), false, true
+	return m.refreshGroup(g)
+}
+
+// refreshGroup reads back a group's cpusets. It forgets them if they have been removed.
+func (m *Manager) refreshGroup(g *Group) error {
+	parent, err := effectiveCPUs(m.mounts, filepath.Dir(g.name))
+	if err != nil {
+		return err
+	}
+	overwritten, err := g.top.refresh(parent)
+	if gone(err) {
+		g.top.closeAll()
+		g.top, m.unsaved = nil, true
+		return nil
+	}
+	pass := scan{lent: g.lent}
+	if overwritten {
+		pass.overwritten, pass.changed = []*knob{g.top.knob}, true
+	}
+	if m.mounts.CPUSetV1() {
+		err = errors.Join(err, pass.descend(g.top))
+	}
+	g.lent, g.Allowed = g.lent[:0], g.top.within(parent)
+	m.unsaved = m.unsaved || pass.changed
+	m.dispute(g.name, &g.truce, pass.overwritten)
+	return err
+}
+
+func (m *Manager) releaseGroup(g *Group) error {
+	if g.top == nil {
+		return nil
+	}
+	if err := Restore(m.mounts, g.top.entries()); err != nil {
+		return err
+	}
+	g.top.closeAll()
+	g.top, g.Movable, m.unsaved = nil, false, true
+	return nil
+}
+
+// checkJoined catches a group whose processes are in its v2 cgroup but not in its v1 cpuset, where
+// every write succeeds and none has any effect.
+func (m *Manager) checkJoined(g *Group) {
+	if len(processes(filepath.Join(m.mounts.Unified, g.name))) == 0 {
+		return
+	}
+	dir := filepath.Join(m.mounts.CPUSet, g.name)
+	if g.joined = len(processes(dir)) > 0; !g.joined {
+		m.problem(g.name, "has processes, but none of them is in its cpuset under "+m.mounts.CPUSet,
+			"write their ids to "+filepath.Join(dir, "cgroup.procs"))
+	}
+}
+
+// Processes lists the processes of a group and its descendants.
+func (m *Manager) Processes(g *Group) []int { return processes(filepath.Join(m.mounts.Unified, g.name)) }
+
+func processes(dir string) (pids []int) {
+	list, _ := readLine(filepath.Join(dir, "cgroup.procs"))
+	for field := range strings.FieldsSeq(list) {
+		if pid, err := strconv.Atoi(field); err == nil {
+			pids = append(pids, pid)
+		}
+	}
+	for _, name := range subgroups(dir) {
+		pids = append(pids, processes(filepath.Join(dir, name))...)
+	}
+	return pids
+}
+
+// Problem is a standing reason why tailor can do less for a cgroup than was asked.
+type Problem struct {
+	Cgroup string
+	What   string // continues a sentence that starts with the cgroup
+	Remedy string
+}
+
+func (p Problem) String() string { return fmt.Sprintf("cgroup %s %s: %s", p.Cgroup, p.What, p.Remedy) }

@@ -1,0 +1,145 @@
+package cgroup
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"tailor/agent/journal"
+)
+
+// errOverwritten refuses a write that would erase another writer's value before Sync has seen it.
+var errOverwritten = errors.New("another writer has changed it")
+
+// pageSize bounds what a cgroup file of one line can hold.
+const pageSize = 4096
+
+// knob is a cgroup file of one line, kept open.
+type knob struct {
+	path  string
+	fd    int
+	inode uint64
+	held  []byte // the line last read or written, with its newline
+}
+
+func openKnob(path string) (*knob, error) {
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	k := &knob{path: path, fd: fd}
+	if err := k.identify(); err != nil {
+		k.close()
+		return nil, err
+	}
+	return k, nil
+}
+
+func (k *knob) identify() error {
+	var (
+		mount unix.Statfs_t
+		file  unix.Stat_t
+	)
+	if err := errors.Join(unix.Fstatfs(k.fd, &mount), unix.Fstat(k.fd, &file)); err != nil {
+		return &fs.PathError{Op: "stat", Path: k.path, Err: err}
+	}
+	// Paths also come from the journal, which must not be a way to write anywhere as root.
+	if mount.Type != unix.CGROUP_SUPER_MAGIC && mount.Type != unix.CGROUP2_SUPER_MAGIC {
+		return fmt.Errorf("%s is not a cgroup file", k.path)
+	}
+	k.inode = file.Ino
+	_, err := k.reread()
+	return err
+}
+
+func (k *knob) close() { unix.Close(k.fd) }
+
+func (k *knob) value() string { return string(bytes.TrimSpace(k.held)) }
+
+func (k *knob) entry(kind journal.Kind, original string) journal.Entry {
+	return journal.Entry{Kind: kind, Path: k.path, Inode: k.inode, Value: original}
+}
+
+func (k *knob) read(page *[pageSize]byte) ([]byte, error) {
+	n, err := unix.Pread(k.fd, page[:], 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "read", Path: k.path, Err: err}
+	}
+	return page[:n], nil
+}
+
+// reread takes in what the file holds now and reports whether that is news.
+func (k *knob) reread() (changed bool, err error) {
+	var page [pageSize]byte
+	line, err := k.read(&page)
+	if err != nil || bytes.Equal(line, k.held) {
+		return false, err
+	}
+	k.held = append(k.held[:0], line...)
+	return true, nil
+}
+
+// write stores a line unless the file has it already. It allocates only to fail.
+func (k *knob) write(line []byte) error {
+	if bytes.Equal(line, k.held) {
+		return nil
+	}
+	var page [pageSize]byte
+	found, err := k.read(&page)
+	if err != nil {
+		return err
+	}
+	if !bytes.Equal(found, k.held) {
+		return &fs.PathError{Op: "write", Path: k.path, Err: errOverwritten}
+	}
+	if _, err := unix.Pwrite(k.fd, line, 0); err != nil {
+		return &fs.PathError{Op: "write", Path: k.path, Err: err}
+	}
+	k.held = append(k.held[:0], line...)
+	return nil
+}
+
+func (k *knob) set(value string) error {
+	var line [32]byte
+	return k.write(append(append(line[:0], value...), '\n'))
+}
+
+// gone reports that an error comes from a cgroup, or a controller, having been removed.
+func gone(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENODEV) }
+
+// Outdated reports that a write failed because the cgroups have changed since the last Sync, so that
+// another Sync is likely to mend it.
+func Outdated(err error) bool {
+	return gone(err) || errors.Is(err, errOverwritten) ||
+		errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EACCES) || errors.Is(err, unix.EINVAL)
+}
+
+// readLine returns the trimmed text of a file that is not worth keeping open.
+func readLine(path string) (string, error) {
+	text, err := os.ReadFile(path)
+	return strings.TrimSpace(string(text)), err
+}
+
+func exists(path string) bool { return unix.Access(path, unix.F_OK) == nil }
+
+// subgroups lists the names of a cgroup's children. A cgroup that is gone has none.
+func subgroups(dir string) []string {
+	// Most groups are leaves, and the link count says so without a listing.
+	var stat unix.Stat_t
+	if unix.Stat(dir, &stat) != nil || stat.Nlink == 2 {
+		return nil
+	}
+	entries, _ := os.ReadDir(dir)
+	var names []string
+	for _, entry := range entries {
+		if entry.IsDir() {
+			names = append(names, entry.Name())
+		}
+	}
+	return names
+}
