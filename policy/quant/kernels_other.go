@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package quant
+
+var round, multiply = roundGo, multiplyGo
