@@ -37,6 +37,15 @@ func (s Shape) Widths() []int {
 	return slices.Concat([]int{s.Inputs}, s.Hidden, []int{head})
 }
 
+// Params returns the number of weights and biases.
+func (s Shape) Params() (count int) {
+	widths := s.Widths()
+	for i, outputs := range widths[1:] {
+		count += (widths[i] + 1) * outputs
+	}
+	return count
+}
+
 // Equal reports whether the two shapes are the same.
 func (s Shape) Equal(other Shape) bool {
 	return s.Dueling == other.Dueling && slices.Equal(s.Widths(), other.Widths())
@@ -101,11 +110,7 @@ type Layer struct {
 // New returns a network of a valid shape with all parameters zero.
 func New(shape Shape) *Network {
 	widths := shape.Widths()
-	count := 0
-	for i, outputs := range widths[1:] {
-		count += (widths[i] + 1) * outputs
-	}
-	n := &Network{Shape: shape, Params: make([]float32, count)}
+	n := &Network{Shape: shape, Params: make([]float32, shape.Params())}
 	rest := n.Params
 	for i, outputs := range widths[1:] {
 		weights := matrix(rest, widths[i], outputs)
