@@ -61,8 +61,12 @@ func (f *FS) Create(claim Claim, services []string) (*Groups, error) {
 	return g, nil
 }
 
+func (f *FS) newGroups(claim Claim) *Groups {
+	return &Groups{fs: f, claim: claim, wanted: make([]uint64, len(f.domains)), command: make([]byte, 0, os.Getpagesize())}
+}
+
 func (f *FS) create(claim Claim, services []string) (*Groups, error) {
-	g := &Groups{fs: f, claim: claim, wanted: make([]uint64, len(f.domains)), command: make([]byte, 0, os.Getpagesize())}
+	g := f.newGroups(claim)
 	room, err := f.Room(claim)
 	if err != nil {
 		return g, err
