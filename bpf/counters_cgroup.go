@@ -1,0 +1,203 @@
+package bpf
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"tailor/internal/pmu"
+)
+
+// rateLifetime is how long the last sampled rate of an event stands in for a new one.
+const rateLifetime = 2 * time.Second
+
+// Usage is what a cgroup and its descendants did between two reads.
+type Usage struct {
+	Elapsed time.Duration
+	CPU     time.Duration
+	Wait    time.Duration // summed over the threads that were runnable but had no CPU
+	Events  pmu.Counts
+}
+
+// slot is where the kernel charges the threads whose nearest tracked cgroup is dir.
+type slot struct {
+	index int
+	id    uint64
+	dir   string
+	users int
+}
+
+// Counter reads one cgroup.
+type Counter struct {
+	owner *Counters
+	own   *slot
+	slots []int // own, and those of the tracked cgroups below it
+
+	last  reading
+	at    int64
+	rates [pmu.Events]rate
+}
+
+// reading holds cumulative counts, of which only differences mean anything.
+type reading struct {
+	cpu, wait int64
+	events    [pmu.Events]struct{ count, ns int64 }
+}
+
+// rate is an event's count per nanosecond of CPU time.
+type rate struct {
+	value   float64
+	expires int64
+}
+
+// Track starts counting for the cgroup at dir, in the v2 hierarchy. Tracked cgroups may nest.
+func (c *Counters) Track(dir string) (*Counter, error) {
+	c.changing.Lock()
+	defer c.changing.Unlock()
+	own, err := c.takeSlot(filepath.Clean(dir))
+	if err != nil {
+		return nil, fmt.Errorf("count for cgroup %s: %w", dir, err)
+	}
+	counter := &Counter{owner: c, own: own, at: monotonicNow()}
+	c.regroup(append(slices.Clone(c.counters), counter))
+	if err := errors.Join(c.objects.Tracked.Put(own.id, uint32(own.index)), c.announce()); err != nil {
+		return nil, errors.Join(fmt.Errorf("count for cgroup %s: %w", dir, err), c.release(counter))
+	}
+	return counter, nil
+}
+
+func (c *Counters) takeSlot(dir string) (*slot, error) {
+	var status unix.Stat_t
+	if err := unix.Stat(dir, &status); err != nil {
+		return nil, os.NewSyscallError("stat", err)
+	}
+	// A cgroup's id is its inode number.
+	index := slices.IndexFunc(c.slots[:], func(s *slot) bool { return s != nil && s.id == status.Ino })
+	if index < 0 {
+		if index = slices.Index(c.slots[firstSlot:], nil); index < 0 {
+			return nil, fmt.Errorf("%d cgroups are tracked already, which is the limit", slotCount-firstSlot)
+		}
+		index += firstSlot
+		c.slots[index] = &slot{index: index, id: status.Ino, dir: dir}
+	}
+	c.slots[index].users++
+	return c.slots[index], nil
+}
+
+// announce makes every CPU act on a change to what is tracked. An idle one will at its next switch.
+func (c *Counters) announce() error {
+	err := c.emptyCaches()
+	for cpu := range c.rows {
+		if atomic.LoadUint32(&c.rows[cpu].Slot) != idleSlot {
+			err = errors.Join(err, c.catchUp(cpu))
+		}
+	}
+	return err
+}
+
+// regroup gives each counter the slots at and below its cgroup, without a jump in what it reads.
+func (c *Counters) regroup(counters []*Counter) {
+	members := make([][]int, len(counters))
+	for i, counter := range counters {
+		prefix := counter.own.dir + "/"
+		for _, s := range c.slots {
+			if s != nil && (s == counter.own || strings.HasPrefix(s.dir, prefix)) {
+				members[i] = append(members[i], s.index)
+			}
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.counters = counters
+	now := monotonicNow()
+	for i, counter := range counters {
+		if !slices.Equal(counter.slots, members[i]) {
+			c.addSlots(&counter.last, counter.slots, -1, now)
+			c.addSlots(&counter.last, members[i], +1, now)
+			counter.slots = members[i]
+		}
+	}
+}
+
+// addSlots adds the counts of some slots to a reading, or with a sign of -1 takes them away.
+func (c *Counters) addSlots(sum *reading, slots []int, sign, now int64) {
+	for _, index := range slots {
+		for cpu := range c.rows {
+			row := &c.rows[cpu]
+			sum.cpu += sign * row.stopwatch(&row.Slots[index].Cpu, now)
+			sum.wait += sign * int64(atomic.LoadUint64(&row.Slots[index].WaitNs))
+		}
+		for _, e := range c.events {
+			sampled := &c.eventRows[index].Events[e.event]
+			sum.events[e.event].count += sign * int64(atomic.LoadUint64(&sampled.Count))
+			sum.events[e.event].ns += sign * int64(atomic.LoadUint64(&sampled.Ns))
+		}
+	}
+}
+
+// Read fills in what happened since its last call, or since Track.
+func (r *Counter) Read(usage *Usage) {
+	c := r.owner
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := monotonicNow()
+	var sum reading
+	c.addSlots(&sum, r.slots, +1, now)
+	// A running stopwatch is read ahead of the time stolen from it; the next interval makes up for that.
+	sum.cpu = max(sum.cpu, r.last.cpu)
+	*usage = Usage{
+		Elapsed: time.Duration(now - r.at),
+		CPU:     time.Duration(sum.cpu - r.last.cpu),
+		Wait:    time.Duration(sum.wait - r.last.wait),
+	}
+	// One scaling covers both multiplexing and the stints that were not sampled.
+	for _, e := range c.events {
+		counted, before, known := sum.events[e.event], r.last.events[e.event], &r.rates[e.event]
+		if counted.ns > before.ns {
+			*known = rate{value: float64(counted.count-before.count) / float64(counted.ns-before.ns)}
+			// Some hypervisors offer events that never count.
+			if counted.count > 0 && plausible(e.event, known.value) {
+				known.expires = now + int64(rateLifetime)
+			}
+		}
+		if now < known.expires {
+			usage.Events.Set(e.event, known.value*float64(usage.CPU))
+		}
+	}
+	r.last, r.at = sum, now
+}
+
+// plausible reports whether a running CPU could count an event so many times per nanosecond.
+func plausible(event pmu.Event, perNanosecond float64) bool {
+	switch event {
+	case pmu.Cycles, pmu.RefCycles:
+		return perNanosecond > 0.01 && perNanosecond < 10
+	case pmu.Instructions, pmu.MicroOps:
+		return perNanosecond > 0 && perNanosecond < 100
+	default:
+		return perNanosecond < 25
+	}
+}
+
+// Close stops counting for the cgroup.
+func (r *Counter) Close() error {
+	r.owner.changing.Lock()
+	defer r.owner.changing.Unlock()
+	return r.owner.release(r)
+}
+
+func (c *Counters) release(counter *Counter) (err error) {
+	if counter.own.users--; counter.own.users == 0 {
+		err = errors.Join(c.objects.Tracked.Delete(counter.own.id), c.announce())
+		c.slots[counter.own.index] = nil
+	}
+	c.regroup(slices.DeleteFunc(slices.Clone(c.counters), func(other *Counter) bool { return other == counter }))
+	return err
+}
