@@ -1,0 +1,109 @@
+package discovery
+
+import (
+	"bufio"
+	"fmt"
+	"net"
+	"os"
+	"reflect"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"tailor/internal/cgroupfs"
+	"tailor/internal/testenv"
+)
+
+const (
+	serverVariable = "TAILOR_TEST_LISTEN"
+	serverPort     = 7000
+)
+
+// TestMain lets the test binary act as a server that listens on the given networks.
+func TestMain(m *testing.M) {
+	networks, isServer := os.LookupEnv(serverVariable)
+	if !isServer {
+		os.Exit(m.Run())
+	}
+	var sockets []any
+	for network := range strings.FieldsSeq(networks) {
+		var socket any
+		var err error
+		switch address := fmt.Sprintf(":%d", serverPort); network {
+		case "udp":
+			socket, err = net.ListenPacket(network, address)
+		case "unix":
+			socket, err = net.Listen(network, "@tailor")
+		default:
+			socket, err = net.Listen(network, address)
+		}
+		if err != nil {
+			panic(err)
+		}
+		sockets = append(sockets, socket)
+	}
+	fmt.Println("ready")
+	time.Sleep(time.Hour)
+	fmt.Println(sockets...)
+}
+
+// startServer starts one in a network namespace of its own, as a container would have.
+func startServer(t *testing.T, group *cgroupfs.Scratch, networks string) (pid int) {
+	t.Helper()
+	command := group.Command(t.Context(), os.Args[0])
+	command.Env = append(os.Environ(), serverVariable+"="+networks)
+	command.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+	output, err := command.StdoutPipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := command.Start(); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = command.Wait() }) // it was killed
+	if _, err := bufio.NewReader(output).ReadString('\n'); err != nil {
+		t.Fatal(err)
+	}
+	return command.Process.Pid
+}
+
+func TestListenersAreFoundAndOwned(t *testing.T) {
+	parent := testenv.Scratch(t)
+	web, local, opener, heir := testenv.Child(t, parent, "web"), testenv.Child(t, parent, "local"),
+		testenv.Child(t, parent, "opener"), testenv.Child(t, parent, "heir")
+	startServer(t, web, "tcp")
+	startServer(t, local, "unix")
+	moved := startServer(t, opener, "tcp4")
+	if err := os.WriteFile(heir.Dir()+"/cgroup.procs", fmt.Append(nil, moved), 0); err != nil {
+		t.Fatal(err)
+	}
+
+	port := []uint16{serverPort}
+	for group, want := range map[*cgroupfs.Scratch]Listeners{
+		web:    {Processes: 1, TCP: port},
+		local:  {Processes: 1, Unix: []string{"@tailor"}},
+		opener: {},
+		heir:   {Processes: 1, Foreign: port},
+		parent: {Processes: 3, TCP: port, Unix: []string{"@tailor"}},
+	} {
+		if got, err := Inspect(group.Dir()); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%s has %+v, %v; want %+v", group.Name, got, err, want)
+		}
+	}
+	want := map[string][]uint16{"web": port, "opener": port}
+	if got, err := Servers(parent.Dir()); err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("the servers are %v, %v; want %v", got, err, want)
+	}
+}
+
+func TestDatagramSocketsAreNotTCPServers(t *testing.T) {
+	group := testenv.Scratch(t)
+	startServer(t, group, "udp")
+	if got, err := Inspect(group.Dir()); err != nil || !reflect.DeepEqual(got.UDP, []uint16{serverPort}) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+	if got, err := Servers(group.Dir()); err != nil || len(got) != 0 {
+		t.Errorf("got %v, %v", got, err)
+	}
+}
