@@ -1,8 +1,8 @@
 package loadgen
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -14,14 +14,29 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"tailor/agent/topology"
 )
 
 // RunDedicated is Run for a process that does nothing else. It leaves the process with one running
 // thread at a time and, given root, in the real-time class. The generator then sends on time however busy
-// the CPUs are, and since it sleeps between requests it takes only what they cost.
-func RunDedicated(ctx context.Context, config Config) (Total, error) {
+// the CPUs are, and since it sleeps between requests it takes only what they cost. It runs on the
+// given CPUs, or anywhere if there are none.
+func RunDedicated(ctx context.Context, config Config, cpus topology.CPUSet) (Total, error) {
 	runtime.GOMAXPROCS(1)
-	total := Total{Total: true, RealTime: becomeRealTime()}
+	if !cpus.Empty() {
+		var mask unix.CPUSet
+		for cpu := range cpus.All() {
+			mask.Set(cpu)
+		}
+		if err := eachThread(func(id int) error { return unix.SchedSetaffinity(id, &mask) }); err != nil {
+			return Total{}, fmt.Errorf("move the generator to CPUs %v: %w", cpus, err)
+		}
+	}
+	refused := eachThread(func(id int) error {
+		return unix.SchedSetAttr(id, &unix.SchedAttr{Policy: unix.SCHED_RR, Priority: 1}, 0)
+	})
+	total := Total{Total: true, RealTime: refused == nil}
 	start, before := time.Now(), cpuTime()
 	var err error
 	total.Result, err = Run(ctx, config)
@@ -35,14 +50,15 @@ func cpuTime() time.Duration {
 	return time.Duration(used.Nano())
 }
 
-func becomeRealTime() (granted bool) {
-	// The runtime moves goroutines between threads, so all need the class. New ones inherit it.
+// eachThread changes the whole process, since the runtime moves goroutines between threads. Later
+// threads inherit the change.
+func eachThread(change func(id int) error) error {
 	threads, err := os.ReadDir("/proc/self/task")
 	for _, thread := range threads {
 		id, _ := strconv.Atoi(thread.Name())
-		err = errors.Join(err, unix.SchedSetAttr(id, &unix.SchedAttr{Policy: unix.SCHED_RR, Priority: 1}, 0))
+		err = cmp.Or(err, change(id))
 	}
-	return err == nil
+	return err
 }
 
 // timer wakes a goroutine through a timerfd. Go's own timers round a short sleep up to a millisecond.

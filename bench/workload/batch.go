@@ -51,6 +51,14 @@ func stream(memory WorkingSet, at uint64) uint64 {
 // BatchKinds lists the kinds of batch job.
 func BatchKinds() []string { return slices.Sorted(maps.Keys(jobs)) }
 
+// CheckBatchKind refuses a kind that BatchKinds does not list.
+func CheckBatchKind(kind string) error {
+	if _, known := jobs[kind]; !known {
+		return fmt.Errorf("no batch job is called %q: choose from %s", kind, strings.Join(BatchKinds(), ", "))
+	}
+	return nil
+}
+
 // BatchProgress is the work that a batch job has done since it began.
 type BatchProgress struct {
 	Total   bool    `json:"total,omitempty"` // set on the last report
@@ -67,10 +75,10 @@ type Batch struct {
 
 // Run works until ctx ends. It reports when its memory is ready, at every interval and at the end.
 func (b Batch) Run(ctx context.Context, report func(BatchProgress)) error {
-	kind, known := jobs[b.Kind]
-	if !known {
-		return fmt.Errorf("no batch job is called %q: choose from %s", b.Kind, strings.Join(BatchKinds(), ", "))
+	if err := CheckBatchKind(b.Kind); err != nil {
+		return err
 	}
+	kind := jobs[b.Kind]
 	if b.Workers < 1 || b.Every <= 0 {
 		return errors.New("a batch job needs at least 1 worker and an interval above 0")
 	}

@@ -8,6 +8,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"net"
+	"net/http"
 	"runtime"
 	"sync"
 	"unsafe"
@@ -33,10 +34,43 @@ type Service struct {
 	Workers int
 }
 
-// Serve runs the service until ctx ends.
-func (s Service) Serve(ctx context.Context, listener *net.TCPListener) error {
+func (s Service) check() error {
 	if s.Workers < 1 || s.Steps < 0 || !(s.Spread >= 0) {
 		return errors.New("the service needs at least 1 worker, and a cost and spread of 0 or more")
+	}
+	return nil
+}
+
+// Handle does the work of one request.
+func (s Service) Handle() {
+	scale := math.Exp(s.Spread*rand.NormFloat64() - s.Spread*s.Spread/2)
+	s.Set.Walk(rand.Uint64(), int(scale*float64(s.Steps)))
+}
+
+// ServeWeb runs the service as an ordinary net/http server until ctx ends. The Go runtime then
+// schedules its requests.
+func (s Service) ServeWeb(ctx context.Context, listener *net.TCPListener) error {
+	if err := s.check(); err != nil {
+		return err
+	}
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(s.Workers))
+	server := http.Server{Protocols: new(http.Protocols), Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		s.Handle()
+		fmt.Fprintln(w, "done")
+	})}
+	server.Protocols.SetHTTP1(true)
+	server.Protocols.SetUnencryptedHTTP2(true)
+	context.AfterFunc(ctx, func() { server.Close() })
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}
+
+// Serve runs the service until ctx ends.
+func (s Service) Serve(ctx context.Context, listener *net.TCPListener) error {
+	if err := s.check(); err != nil {
+		return err
 	}
 	queue, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
@@ -48,8 +82,8 @@ func (s Service) Serve(ctx context.Context, listener *net.TCPListener) error {
 
 	var open sync.Map // the descriptors of the connections
 	group, ctx := errgroup.WithContext(ctx)
-	for worker := range s.Workers {
-		group.Go(func() error { return s.work(ctx, queue, &open, uint64(worker)) })
+	for range s.Workers {
+		group.Go(func() error { return s.work(ctx, queue, &open) })
 	}
 	context.AfterFunc(ctx, func() { listener.Close() })
 	group.Go(func() error { return admit(listener, queue, &open) })
@@ -94,9 +128,8 @@ func await(queue, operation, fd int) error {
 
 // work makes its system calls behind the Go scheduler's back. Told of them, the runtime would poll
 // every 20 µs from a thread of its own, and that would be a large part of the service's behaviour.
-func (s Service) work(ctx context.Context, queue int, open *sync.Map, seed uint64) error {
+func (s Service) work(ctx context.Context, queue int, open *sync.Map) error {
 	const stopCheckMillis = 100
-	random := rand.New(rand.NewPCG(seed, 0))
 	// The buffer holds one of the load generator's requests, which leaves pipelined ones in the socket.
 	request, reply := make([]byte, len("request\n")), []byte("done\n")
 	for ctx.Err() == nil {
@@ -112,8 +145,7 @@ func (s Service) work(ctx context.Context, queue int, open *sync.Map, seed uint6
 		n := transfer(unix.SYS_READ, fd, request)
 		healthy := n > 0
 		for range bytes.Count(request[:n], []byte("\n")) {
-			scale := math.Exp(s.Spread*random.NormFloat64() - s.Spread*s.Spread/2)
-			seed = s.Set.Walk(seed, int(scale*float64(s.Steps)))
+			s.Handle()
 			healthy = healthy && transfer(unix.SYS_WRITE, fd, reply) == len(reply)
 		}
 		if !healthy || await(queue, unix.EPOLL_CTL_MOD, fd) != nil {

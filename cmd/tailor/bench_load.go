@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"tailor/agent/topology"
 	"tailor/bench/loadgen"
 )
 
@@ -15,6 +16,7 @@ func loadCommand() *cobra.Command {
 	var (
 		config            loadgen.Config
 		schedule, request string
+		cpus              topology.CPUSet
 		asJSON            bool
 	)
 	command := &cobra.Command{
@@ -41,7 +43,7 @@ func loadCommand() *cobra.Command {
 					fmt.Fprintf(out, "%4.0f s  %6d due  %6d answered  p50 %-8v p99 %v\n", p.Seconds, p.Requests, p.Answered, p.P50, p.P99)
 				}
 			}
-			total, err := loadgen.RunDedicated(command.Context(), config)
+			total, err := loadgen.RunDedicated(command.Context(), config, cpus)
 			if err != nil {
 				return err
 			}
@@ -61,6 +63,7 @@ func loadCommand() *cobra.Command {
 	flags.Float64Var(&config.Percentile, "percentile", 99, "percentile of the target, for QoS")
 	flags.DurationVar(&config.Latency, "latency", 10*time.Millisecond, "latency of the target, for QoS")
 	flags.DurationVar(&config.Drain, "drain", 2*time.Second, "how long to wait for replies at the end")
+	flags.TextVar(&cpus, "cpus", cpus, "`list` of CPUs to run on, such as 0-1 (default any)")
 	flags.BoolVar(&asJSON, "json", false, "print JSON Lines")
 	return command
 }

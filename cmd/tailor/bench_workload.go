@@ -19,6 +19,7 @@ func serveCommand() *cobra.Command {
 		port    uint16
 		kib     uint32
 		cost    time.Duration
+		useHTTP bool
 	)
 	command := &cobra.Command{
 		Use:   "serve",
@@ -35,8 +36,12 @@ func serveCommand() *cobra.Command {
 				return err
 			}
 			defer listener.Close()
-			fmt.Fprintf(command.OutOrStdout(), "bench://%s with %d workers and %d steps a request\n", listener.Addr(), service.Workers, service.Steps)
-			return service.Serve(command.Context(), listener)
+			scheme, serve := "bench", service.Serve
+			if useHTTP {
+				scheme, serve = "http", service.ServeWeb
+			}
+			fmt.Fprintf(command.OutOrStdout(), "%s://%s with %d workers and %d steps a request\n", scheme, listener.Addr(), service.Workers, service.Steps)
+			return serve(command.Context(), listener)
 		},
 	}
 	flags := command.Flags()
@@ -46,6 +51,7 @@ func serveCommand() *cobra.Command {
 	flags.Float64Var(&service.Spread, "spread", workload.DefaultSpread, "sigma of the log-normal spread of the cost")
 	flags.Uint32Var(&kib, "working-set-kib", workload.DefaultWorkingSet>>10, "memory that requests walk through")
 	flags.IntVar(&service.Workers, "workers", runtime.NumCPU(), "threads that serve requests")
+	flags.BoolVar(&useHTTP, "http", false, "be an ordinary Go net/http server, for HTTP/1.1 and cleartext HTTP/2")
 	command.MarkFlagsMutuallyExclusive("cost", "steps")
 	return command
 }
@@ -54,7 +60,7 @@ func batchCommand() *cobra.Command {
 	var batch workload.Batch
 	command := &cobra.Command{
 		Use:   "batch KIND",
-		Short: "Run a batch job until stopped: " + strings.Join(workload.BatchKinds(), ", "),
+		Short: "Run a batch job until stopped: " + batchKinds(),
 		Long:  "Run a batch job until SIGINT or SIGTERM, and print the work done so far as JSON Lines.",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
@@ -67,3 +73,5 @@ func batchCommand() *cobra.Command {
 	command.Flags().DurationVar(&batch.Every, "every", time.Second, "time between reports")
 	return command
 }
+
+func batchKinds() string { return strings.Join(workload.BatchKinds(), ", ") }

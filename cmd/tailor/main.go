@@ -40,6 +40,7 @@ func rootCommand() *cobra.Command {
 		SilenceErrors: true,
 	}
 	root.AddCommand(
+		demoCommand(),
 		benchCommand(),
 	)
 	return root
@@ -50,6 +51,6 @@ func benchCommand() *cobra.Command {
 		Use:   "bench",
 		Short: "Benchmarks, and the workloads that they use",
 	}
-	bench.AddCommand(serveCommand(), batchCommand(), loadCommand())
+	bench.AddCommand(serveCommand(), batchCommand(), loadCommand(), colocationCommand(), surgeCommand())
 	return bench
 }

@@ -1,0 +1,150 @@
+package colocation
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"tailor/agent/config"
+	"tailor/agent/topology"
+	"tailor/bench/rig"
+)
+
+// Contender is one way to share a machine between a service and batch work.
+type Contender struct {
+	Name  string
+	Title string
+
+	split, idle bool
+	isolation   config.Isolation // set where the agent runs
+	unguarded   bool
+}
+
+// reference is the contender that the others are compared with.
+const reference = "idle"
+
+var contenders = []Contender{
+	{Name: "none", Title: "no isolation"},
+	{Name: "static", Title: "static split", split: true},
+	{Name: reference, Title: "cpu.idle", idle: true},
+	{Name: "shared", Title: "tailor, shared", isolation: config.Shared},
+	{Name: "exclusive", Title: "tailor, exclusive", isolation: config.Exclusive},
+	{Name: "shared-noguard", Title: "tailor, shared, no guard", isolation: config.Shared, unguarded: true},
+	{Name: "exclusive-noguard", Title: "tailor, exclusive, no guard", isolation: config.Exclusive, unguarded: true},
+}
+
+// Usual names the contenders of the demo.
+var Usual = []string{"none", "static", reference, "shared", "exclusive"}
+
+// ContenderNames lists every contender.
+func ContenderNames() string {
+	var names []string
+	for _, c := range contenders {
+		names = append(names, c.Name)
+	}
+	return strings.Join(names, ", ")
+}
+
+// Contenders looks contenders up by name.
+func Contenders(names []string) ([]Contender, error) {
+	var chosen []Contender
+	for _, name := range names {
+		i := slices.IndexFunc(contenders, func(c Contender) bool { return c.Name == name })
+		if i < 0 || slices.Contains(chosen, contenders[i]) {
+			return nil, fmt.Errorf("contender %q is unknown or named twice: choose from %s", name, ContenderNames())
+		}
+		chosen = append(chosen, contenders[i])
+	}
+	return chosen, nil
+}
+
+// staticShare returns the CPUs that an operator who knew the load would give the service: enough to be
+// 70% busy at the peak, but never the last one.
+func staticShare(cpus topology.Topology, peakDemand float64) topology.CPUSet {
+	const utilisation = 0.7
+	return cpus[:min(max(int(math.Ceil(peakDemand/utilisation)), 1), len(cpus)-1)].Set()
+}
+
+// arrange makes the settings of the contenders that need no agent.
+func (t *trial) arrange() error {
+	switch {
+	case t.Contender.idle:
+		return t.batch.MakeIdle()
+	case t.Contender.split:
+		share := t.Setup.Static
+		return errors.Join(t.service.Confine(share), t.batch.Confine(t.lab.Arena.Set().Without(share)))
+	}
+	return nil
+}
+
+// AgentTotal is the agent's own account of a trial.
+type AgentTotal struct {
+	Steps   int     `json:"steps"`
+	Changes int     `json:"changes"`
+	StepP50 float64 `json:"step_p50_us"`
+	StepP99 float64 `json:"step_p99_us"`
+	// Restored says that SIGTERM left both groups' CPUs, class and weight as they were at first.
+	Restored bool `json:"restored"`
+}
+
+// startAgent runs `tailor run` with nothing configured but the groups, the target and the mode. stop
+// ends it with SIGTERM.
+func (t *trial) startAgent(ctx context.Context) (stop func() (*AgentTotal, error), err error) {
+	settings := func() (string, error) {
+		service, err := t.service.Settings()
+		batch, batchErr := t.batch.Settings()
+		return service + batch, errors.Join(err, batchErr)
+	}
+	before, err := settings()
+	if err != nil {
+		return nil, err
+	}
+	path, err := t.writeConfig()
+	if err != nil {
+		return nil, err
+	}
+	var total AgentTotal
+	command := exec.CommandContext(ctx, t.lab.rig.Tailor, "run", "--json", "-c", path)
+	// The user's TAILOR_ variables are meant for the real agent, and would override the file.
+	command.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "TAILOR_") })
+	agent, err := rig.Start("the agent", command, func(line []byte) error { return json.Unmarshal(line, &total) })
+	if err != nil {
+		return nil, err
+	}
+	if err := agent.Ready(); err != nil {
+		_ = agent.Stop() // Ready has said what went wrong
+		return nil, err
+	}
+	return func() (*AgentTotal, error) {
+		stopErr := agent.Stop()
+		after, err := settings()
+		total.Restored = after == before
+		return &total, errors.Join(stopErr, err)
+	}, nil
+}
+
+func (t *trial) writeConfig() (path string, err error) {
+	type object = map[string]any
+	dir, err := os.MkdirTemp(t.lab.rig.Dir, "agent")
+	if err != nil {
+		return "", err
+	}
+	// JSON is YAML too.
+	text, err := json.Marshal(object{
+		"services": []object{{
+			"name": t.Setup.Server, "cgroup": t.service.Name, "isolation": t.Contender.isolation,
+			"slo": object{"percentile": percentile, "latency": t.Setup.Target.Duration().String()},
+		}},
+		"batch": []object{{"cgroup": t.batch.Name}},
+		"guard": !t.Contender.unguarded, "model": t.lab.model, "state_dir": dir, "listen": "",
+	})
+	path = filepath.Join(dir, "tailor.yaml")
+	return path, errors.Join(err, os.WriteFile(path, text, 0o600))
+}

@@ -1,0 +1,163 @@
+package colocation
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"tailor/agent/topology"
+	"tailor/bench/loadgen"
+	"tailor/bench/rig"
+)
+
+// settling is the time between a contender's start and the load's. The agent prints its first line then.
+const settling = time.Second
+
+// Trial is one contender under one load.
+type Trial struct {
+	Setup     Setup
+	Contender Contender
+	Schedule  loadgen.Schedule
+	Seed      uint64
+	// Poll is how often to read the cpusets for Outcome.Placements. With 0 they are not recorded.
+	Poll time.Duration
+	// Watch, if set, is called after every second of load.
+	Watch func(Second)
+}
+
+// Placement is where the kernel let each side run, from some time into the load.
+type Placement struct {
+	Seconds float64         `json:"seconds"`
+	Service topology.CPUSet `json:"service"`
+	Batch   topology.CPUSet `json:"batch"`
+}
+
+// Second is the latest second of a trial.
+type Second struct {
+	Load      loadgen.Progress
+	Placement Placement
+	BatchWork float64 // relative to running alone
+}
+
+// Outcome is what a trial measured.
+type Outcome struct {
+	Load loadgen.Total `json:"load"`
+	// BatchWork is relative to running alone, and BatchCores is the CPU time that it took.
+	BatchWork  float64     `json:"batch_work"`
+	BatchCores float64     `json:"batch_cores"`
+	Agent      *AgentTotal `json:"agent,omitempty"`
+	Placements []Placement `json:"placements,omitempty"`
+}
+
+type trial struct {
+	Trial
+	lab            *Lab
+	service, batch rig.Group
+	server         rig.Server
+	job            *rig.Batch
+}
+
+// Run carries out a trial.
+func (l *Lab) Run(ctx context.Context, plan Trial) (outcome Outcome, err error) {
+	both, err := l.rig.Group("trial", l.Arena.Set())
+	if err != nil {
+		return outcome, err
+	}
+	defer func() { err = errors.Join(err, both.Remove()) }()
+	t := &trial{Trial: plan, lab: l}
+	if err := t.populate(ctx, both); err != nil {
+		return outcome, err
+	}
+	if t.Contender.isolation == "" {
+		if err := errors.Join(t.arrange(), rig.Sleep(ctx, settling)); err != nil {
+			return outcome, err
+		}
+		return t.measure(ctx)
+	}
+	stop, err := t.startAgent(ctx)
+	if err != nil {
+		return outcome, err
+	}
+	outcome, measureErr := t.measure(ctx)
+	outcome.Agent, err = stop()
+	return outcome, errors.Join(measureErr, err)
+}
+
+func (t *trial) populate(ctx context.Context, both rig.Group) (err error) {
+	if t.service, err = both.Child("service"); err != nil {
+		return err
+	}
+	if t.batch, err = both.Child("batch"); err != nil {
+		return err
+	}
+	if t.server, err = t.lab.rig.StartServer(ctx, t.service, t.lab.serverSpec(t.Setup.Server)); err != nil {
+		return err
+	}
+	t.job, err = t.lab.rig.StartBatch(ctx, t.batch, t.Setup.Batch, len(t.lab.Arena))
+	return err
+}
+
+// measure sends the load, and counts batch's work from its first request to the end of its schedule.
+func (t *trial) measure(ctx context.Context) (outcome Outcome, err error) {
+	group, ctx := errgroup.WithContext(ctx)
+	previous := t.job.Progress()
+	progress := func(p loadgen.Progress) {
+		if p.Seconds == 0 {
+			group.Go(func() (err error) {
+				outcome.BatchWork, outcome.BatchCores, err = t.batchOver(ctx, t.Schedule.Length())
+				return err
+			})
+			group.Go(func() (err error) {
+				outcome.Placements, err = t.recordPlacements(ctx)
+				return err
+			})
+		} else if placement, err := t.placement(p.Seconds); err == nil && t.Watch != nil {
+			t.Watch(Second{Load: p, Placement: placement, BatchWork: t.job.RateSince(previous) / t.Setup.BatchAlone})
+		}
+		previous = t.job.Progress()
+	}
+	group.Go(func() (err error) {
+		outcome.Load, err = t.lab.rig.Load(ctx, t.server, loadgen.Config{
+			Schedule: t.Schedule, Seed: t.Seed, Connections: 128 + 8*len(t.lab.Arena), Depth: 1,
+			Percentile: percentile, Latency: t.Setup.Target.Duration(), Drain: time.Second, Progress: progress,
+		}, t.lab.Generator)
+		return err
+	})
+	err = group.Wait()
+	return outcome, err
+}
+
+func (t *trial) batchOver(ctx context.Context, length time.Duration) (work, cores float64, err error) {
+	start, first := time.Now(), t.job.Progress()
+	before, err := t.batch.CPUTime()
+	if err != nil {
+		return 0, 0, err
+	}
+	if err := rig.Sleep(ctx, length); err != nil {
+		return 0, 0, err
+	}
+	after, err := t.batch.CPUTime()
+	return t.job.RateSince(first) / t.Setup.BatchAlone, (after - before).Seconds() / time.Since(start).Seconds(), err
+}
+
+func (t *trial) placement(seconds float64) (Placement, error) {
+	service, err := t.service.CPUs()
+	batch, batchErr := t.batch.CPUs()
+	return Placement{seconds, service, batch}, errors.Join(err, batchErr)
+}
+
+// recordPlacements returns the first placement and every change.
+func (t *trial) recordPlacements(ctx context.Context) (changes []Placement, err error) {
+	for start := time.Now(); t.Poll > 0 && time.Since(start) < t.Schedule.Length() && err == nil; err = rig.Sleep(ctx, t.Poll) {
+		now, err := t.placement(time.Since(start).Seconds())
+		if err != nil {
+			return nil, err
+		}
+		if n := len(changes); n == 0 || now.Service != changes[n-1].Service || now.Batch != changes[n-1].Batch {
+			changes = append(changes, now)
+		}
+	}
+	return changes, err
+}

@@ -1,0 +1,186 @@
+package rig
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os/exec"
+	"strconv"
+	"sync"
+	"syscall"
+	"time"
+
+	"tailor/agent/topology"
+	"tailor/bench/loadgen"
+	"tailor/bench/workload"
+)
+
+// patience bounds every wait for a process to start or to stop.
+const patience = time.Minute
+
+// Process is a running child.
+type Process struct {
+	name    string
+	command *exec.Cmd
+	spoke   chan struct{} // closed at its first line of output
+	exited  chan struct{}
+	err     error // why it exited
+}
+
+// Start runs a command made with a context, and passes each line of its output to read. When the
+// context ends the process gets SIGTERM.
+func Start(name string, command *exec.Cmd, read func(line []byte) error) (*Process, error) {
+	p := &Process{name: name, command: command, spoke: make(chan struct{}), exited: make(chan struct{})}
+	var complaints bytes.Buffer
+	command.Stderr = &complaints
+	// Ctrl-C must reach only this process, which then stops its children in order.
+	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
+	command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
+	command.WaitDelay = patience
+	output, err := command.StdoutPipe()
+	if err == nil {
+		err = command.Start()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("start %s: %w", name, err)
+	}
+	go func() {
+		defer close(p.exited)
+		announce := sync.OnceFunc(func() { close(p.spoke) })
+		var unreadable error
+		for lines := bufio.NewScanner(output); lines.Scan(); announce() {
+			if unreadable == nil {
+				unreadable = read(lines.Bytes())
+			}
+		}
+		if err := errors.Join(command.Wait(), unreadable); err != nil {
+			p.err = fmt.Errorf("%s: %w: %s", name, err, bytes.TrimSpace(complaints.Bytes()))
+		}
+	}()
+	return p, nil
+}
+
+// Ready waits for the first line of output.
+func (p *Process) Ready() error {
+	select {
+	case <-p.spoke:
+		return nil
+	case <-p.exited:
+		return errors.Join(fmt.Errorf("%s ended early", p.name), p.err)
+	case <-time.After(patience):
+		return fmt.Errorf("%s printed nothing for %v", p.name, patience)
+	}
+}
+
+// Wait waits for the process to end.
+func (p *Process) Wait() error {
+	<-p.exited
+	return p.err
+}
+
+// Stop sends SIGTERM and waits for a clean end.
+func (p *Process) Stop() error {
+	_ = p.command.Cancel() // fails only if it has ended, and then Wait says how
+	defer time.AfterFunc(patience, func() { _ = p.command.Process.Kill() }).Stop()
+	return p.Wait()
+}
+
+// Sleep waits, unless ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// Batch is a running batch job.
+type Batch struct {
+	mutex  sync.Mutex
+	latest workload.BatchProgress
+}
+
+// StartBatch starts a batch job and waits until it is working.
+func (r *Rig) StartBatch(ctx context.Context, group Group, kind string, workers int) (*Batch, error) {
+	b := new(Batch)
+	command := group.Command(ctx, r.Tailor, "bench", "batch", kind, "--workers", strconv.Itoa(workers), "--every", "200ms")
+	process, err := Start("the batch job", command, func(line []byte) error {
+		b.mutex.Lock()
+		defer b.mutex.Unlock()
+		return json.Unmarshal(line, &b.latest)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return b, process.Ready()
+}
+
+// Progress returns the job's latest report.
+func (b *Batch) Progress() workload.BatchProgress {
+	b.mutex.Lock()
+	defer b.mutex.Unlock()
+	return b.latest
+}
+
+// RateSince returns the work a second since an earlier report.
+func (b *Batch) RateSince(then workload.BatchProgress) float64 {
+	now := b.Progress()
+	if now.Seconds == then.Seconds {
+		return 0
+	}
+	return float64(now.Work-then.Work) / (now.Seconds - then.Seconds)
+}
+
+// Load runs the load generator against a server, on the given CPUs. The generator is a process of its
+// own outside the scratch cgroups, where it can have real-time priority. config.Target is not used.
+func (r *Rig) Load(ctx context.Context, server Server, config loadgen.Config, cpus topology.CPUSet) (loadgen.Total, error) {
+	args := []string{"bench", "load", server.URL, "--json"}
+	for flag, value := range map[string]any{
+		"request": server.Request, "rate": config.Schedule, "seed": config.Seed, "connections": config.Connections, "depth": config.Depth,
+		"percentile": config.Percentile, "latency": config.Latency, "drain": config.Drain, "cpus": cpus,
+	} {
+		args = append(args, fmt.Sprintf("--%s=%v", flag, value))
+	}
+	var last loadgen.Total
+	process, err := Start("the load generator", exec.CommandContext(ctx, r.Tailor, args...), func(line []byte) error {
+		err := json.Unmarshal(line, &last)
+		if err == nil && !last.Total && config.Progress != nil {
+			config.Progress(last.Progress)
+		}
+		return err
+	})
+	if err == nil {
+		err = process.Wait()
+	}
+	return last, err
+}
+
+// CPUPerRequest measures what a request costs a server that is otherwise undisturbed, at a load that
+// keeps about a third of one CPU busy.
+func (r *Rig) CPUPerRequest(ctx context.Context, server Server, generator topology.CPUSet, length time.Duration) (time.Duration, error) {
+	const fastestRate, leastRequests = 2000, 20
+	rate := min(1/(3*server.roundTrip.Seconds()), fastestRate)
+	length = max(length, time.Duration(leastRequests/rate*float64(time.Second)))
+	var before time.Duration
+	var beforeErr error
+	total, err := r.Load(ctx, server, loadgen.Config{
+		Schedule: loadgen.Schedule{loadgen.Steady(rate, length)}, Connections: 8, Depth: 1, Percentile: 99, Latency: patience, Drain: patience,
+		Progress: func(p loadgen.Progress) {
+			if p.Seconds == 0 { // the handshakes are over
+				before, beforeErr = server.Group.CPUTime()
+			}
+		},
+	}, generator)
+	after, afterErr := server.Group.CPUTime()
+	if err := errors.Join(err, beforeErr, afterErr); err != nil {
+		return 0, err
+	}
+	if total.Answered == 0 || after <= before {
+		return 0, fmt.Errorf("calibrate %s: it did no measurable work", server.URL)
+	}
+	return (after - before) / time.Duration(total.Answered), nil
+}

@@ -1,0 +1,219 @@
+package rig
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"tailor/bench/loadgen"
+	"tailor/bench/workload"
+)
+
+// ServerSpec says which server to run.
+type ServerSpec struct {
+	// Program is bench, go-http, grpc, memcached, nginx, postgres or redis.
+	Program string
+	// Scheme is the protocol, as the load generator names it. Empty picks the program's usual one.
+	Scheme string
+	// Workers is how many CPUs the server should be able to use. Redis uses one regardless.
+	Workers int
+	// Cost is roughly the CPU time of a request. Zero asks for the cheapest request there is.
+	Cost time.Duration
+}
+
+// Server is a running server.
+type Server struct {
+	URL, Request string
+	Port         int
+	Group        Group
+
+	process   *Process
+	roundTrip time.Duration // the fastest seen while waiting for it to start
+}
+
+// launch is what a program needs to know to make its command line.
+type launch struct {
+	ServerSpec
+	rig  *Rig
+	path string // of the program
+	dir  string // for its files
+	port string
+}
+
+// per scales an amount of work that takes about a millisecond to the cost of a request.
+func (l launch) per(millisecond int) int {
+	return int(float64(millisecond) * l.Cost.Seconds() * 1000)
+}
+
+// program is how to run one kind of server.
+type program struct {
+	file, source string // the executable, and how to get it
+	scheme, path string // of its URL
+	command      func(context.Context, launch) (argv []string, request string, err error)
+}
+
+var programs = map[string]program{
+	"bench":     {scheme: "bench", command: benchCommand},
+	"go-http":   {scheme: "http", command: benchCommand},
+	"grpc":      {"grpcserver", "go build -o DIR ./bench/grpcserver, with DIR on PATH", "grpc", "/grpc.health.v1.Health/Check", grpcCommand},
+	"memcached": {"memcached", "apt install memcached", "memcached", "", memcachedCommand},
+	"nginx":     {"nginx", "apt install nginx", "http", "/page.txt", nginxCommand},
+	"postgres":  {"postgres", "apt install postgresql", "postgres", "", postgresCommand},
+	"redis":     {"redis-server", "apt install redis-server", "redis", "", redisCommand},
+}
+
+// Locate returns the path of a server's executable, or an error that says how to get it.
+func (r *Rig) Locate(name string) (string, error) {
+	p, known := programs[name]
+	switch {
+	case !known:
+		return "", fmt.Errorf("no server is called %q", name)
+	case p.file == "":
+		return r.Tailor, nil
+	}
+	// Debian keeps PostgreSQL's programs off the PATH, and nginx off an ordinary user's.
+	elsewhere, _ := filepath.Glob("/usr/lib/postgresql/*/bin/" + p.file)
+	for _, candidate := range append([]string{p.file, "/usr/sbin/" + p.file}, elsewhere...) {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path, nil
+		}
+	}
+	return "", fmt.Errorf("%s is not installed: %s", p.file, p.source)
+}
+
+// StartServer starts a server in a group, on a free loopback port, and waits until it answers.
+func (r *Rig) StartServer(ctx context.Context, group Group, spec ServerSpec) (Server, error) {
+	l, p := launch{ServerSpec: spec, rig: r}, programs[spec.Program]
+	if l.Scheme == "" {
+		l.Scheme = p.scheme
+	}
+	server := Server{Group: group}
+	var err error
+	if l.path, err = r.Locate(spec.Program); err != nil {
+		return server, err
+	}
+	if server.Port, err = freePort(); err != nil {
+		return server, err
+	}
+	l.port = strconv.Itoa(server.Port)
+	l.dir = filepath.Join(r.Dir, spec.Program+l.port)
+	// The server may drop its rights, and must find its files whatever the umask.
+	if err := errors.Join(os.MkdirAll(l.dir, 0o755), os.Chmod(l.dir, 0o755)); err != nil {
+		return server, err
+	}
+	var argv []string
+	if argv, server.Request, err = p.command(ctx, l); err != nil {
+		return server, fmt.Errorf("prepare %s: %w", spec.Program, err)
+	}
+	server.URL = l.Scheme + "://127.0.0.1:" + l.port + p.path
+	command := group.Command(ctx, argv[0], argv[1:]...)
+	command.Dir = l.dir
+	if server.process, err = Start(spec.Program, command, func([]byte) error { return nil }); err != nil {
+		return server, err
+	}
+	if server.roundTrip, err = awaitAnswers(ctx, server); err != nil {
+		server.Stop()
+	}
+	return server, err
+}
+
+// Stop lets the server tidy up before its group is removed. A killed PostgreSQL would leave shared
+// memory behind.
+func (s Server) Stop() {
+	_ = s.process.Stop() // programs differ in how they report SIGTERM
+}
+
+func freePort() (int, error) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return 0, err
+	}
+	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
+}
+
+// awaitAnswers waits until a server has answered a few requests, and returns the time of the fastest.
+func awaitAnswers(ctx context.Context, server Server) (time.Duration, error) {
+	process := server.process
+	target, err := loadgen.ParseTarget(server.URL, server.Request)
+	if err != nil {
+		return 0, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	fastest := patience
+	for answers := 0; answers < 5; {
+		start := time.Now()
+		if err = target.Ask(ctx); err == nil {
+			answers, fastest = answers+1, min(fastest, time.Since(start))
+			continue
+		}
+		select {
+		case <-process.exited:
+			return 0, errors.Join(fmt.Errorf("%s ended early", process.name), process.err)
+		case <-ctx.Done():
+			return 0, fmt.Errorf("%s does not answer: %w", process.name, err)
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
+	return fastest, nil
+}
+
+// steps turns a cost into work once, so that every server of a rig does exactly the same.
+func (l launch) steps() string {
+	if _, known := l.rig.steps[l.Cost]; !known {
+		l.rig.steps[l.Cost] = workload.NewWorkingSet(workload.DefaultWorkingSet).StepsFor(l.Cost)
+	}
+	return strconv.Itoa(l.rig.steps[l.Cost])
+}
+
+func benchCommand(_ context.Context, l launch) ([]string, string, error) {
+	return []string{
+		l.path, "bench", "serve", "--port", l.port, "--steps", l.steps(), "--workers", strconv.Itoa(l.Workers),
+		"--http=" + strconv.FormatBool(l.Scheme != "bench"),
+	}, "", nil
+}
+
+func grpcCommand(_ context.Context, l launch) ([]string, string, error) {
+	return []string{l.path, "-port", l.port, "-steps", l.steps()}, "", nil
+}
+
+func redisCommand(_ context.Context, l launch) (argv []string, request string, err error) {
+	if l.Cost > 0 {
+		request = fmt.Sprintf(`EVAL "local x = 0 for i = 1, %d do x = x + i end return x" 0`, l.per(150_000))
+	}
+	return []string{l.path, "--bind", "127.0.0.1", "--port", l.port, "--save", ""}, request, nil
+}
+
+func memcachedCommand(_ context.Context, l launch) ([]string, string, error) {
+	return []string{l.path, "--listen=127.0.0.1", "--port=" + l.port, "--user=nobody", "--conn-limit=4096", "--threads=" + strconv.Itoa(l.Workers)},
+		"get k" + strings.Repeat(" k", l.per(12_000)), nil
+}
+
+func postgresCommand(ctx context.Context, l launch) (argv []string, request string, err error) {
+	// PostgreSQL refuses to run as root.
+	const nobody = 65534
+	asNobody := func(argv ...string) []string {
+		return append([]string{"setpriv", "--reuid", strconv.Itoa(nobody), "--regid", strconv.Itoa(nobody), "--clear-groups"}, argv...)
+	}
+	if err := os.Chown(l.dir, nobody, nobody); err != nil {
+		return nil, "", err
+	}
+	argv = asNobody(filepath.Join(filepath.Dir(l.path), "initdb"), "--no-sync", "--no-locale", "--auth=trust", "--username=postgres", l.dir)
+	initdb := exec.CommandContext(ctx, argv[0], argv[1:]...)
+	initdb.Dir = l.dir
+	if output, err := initdb.CombinedOutput(); err != nil {
+		return nil, "", fmt.Errorf("%w: %s", err, output)
+	}
+	if l.Cost > 0 {
+		request = fmt.Sprintf("SELECT count(*) FROM (SELECT generate_series(1, %d)) AS numbers", l.per(20_000))
+	}
+	return asNobody(l.path, "-D", l.dir, "-h", "127.0.0.1", "-p", l.port, "--unix_socket_directories=", "--max_connections=1000",
+		"--dynamic_shared_memory_type=mmap", "--autovacuum=off"), request, nil
+}
