@@ -309,7 +309,7 @@ func TestGroupsWithoutControllers(t *testing.T) {
 		t.Errorf("the service is allowed %v", r.Group(service).Allowed)
 	}
 	if r.mounts.CPUSetV1() {
-		if r.Group(batch).Movable || len(report.Problems) == 0 || !strings.Contains(report.Problems[0].String(), r.mounts.CPUSet) {
+		if r.Group(batch).Movable || len(report.Problems) == 0 || !strings.Contains(report.Problems[0].Error(), r.mounts.CPUSet) {
 			t.Errorf("got %+v", report)
 		}
 		return

@@ -122,7 +122,7 @@ func (m *Manager) onlyBatch(name string, batch []string) bool {
 // chooseClasses returns the cgroups to demote, each with whether the idle class may be used there,
 // and reports whether that makes all of batch yield to every service.
 func (m *Manager) chooseClasses(services, batch []string, tolerated bool) (levels map[string]bool, complete bool) {
-	levels, complete = map[string]bool{}, len(batch) > 0
+	levels, complete = map[string]bool{}, true
 	for _, name := range batch {
 		if m.mounts.CPUV1() && !exists(filepath.Join(m.mounts.CPU, name)) || !m.mounts.CPUV1() && !m.offers("cpu") {
 			m.problem(name, "has no cpu controller under "+m.mounts.CPU+", so it cannot be made to yield to the services",

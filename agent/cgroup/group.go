@@ -186,7 +186,9 @@ func (m *Manager) checkJoined(g *Group) {
 }
 
 // Processes lists the processes of a group and its descendants.
-func (m *Manager) Processes(g *Group) []int { return processes(filepath.Join(m.mounts.Unified, g.name)) }
+func (m *Manager) Processes(g *Group) []int {
+	return processes(filepath.Join(m.mounts.Unified, g.name))
+}
 
 func processes(dir string) (pids []int) {
 	list, _ := readLine(filepath.Join(dir, "cgroup.procs"))
@@ -208,4 +210,4 @@ type Problem struct {
 	Remedy string
 }
 
-func (p Problem) String() string { return fmt.Sprintf("cgroup %s %s: %s", p.Cgroup, p.What, p.Remedy) }
+func (p Problem) Error() string { return fmt.Sprintf("cgroup %s %s: %s", p.Cgroup, p.What, p.Remedy) }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"tailor/agent/topology"
+	"tailor/internal/settings"
 	"tailor/policy"
 )
 
@@ -20,62 +21,56 @@ const (
 
 // Config is everything that the agent is told.
 type Config struct {
-	Services []Service `yaml:"services"`
-	Batch    []Member  `yaml:"batch"`
+	Services []Service `mapstructure:"services"`
+	Batch    []Member  `mapstructure:"batch"`
 
-	BatchFloor   int             `yaml:"batch_floor"`   // CPUs that no service may use
-	ReservedCPUs topology.CPUSet `yaml:"reserved_cpus"` // never handed out
-	IdleClass    bool            `yaml:"idle_class"`    // batch may be given cpu.idle
+	BatchFloor   int             `mapstructure:"batch_floor"`   // CPUs that no service may use
+	ReservedCPUs topology.CPUSet `mapstructure:"reserved_cpus"` // never handed out
+	IdleClass    bool            `mapstructure:"idle_class"`    // batch may be given cpu.idle
 
-	Policy   string        `yaml:"policy"`
-	Model    string        `yaml:"model"`    // empty for the embedded one
-	Interval time.Duration `yaml:"interval"` // 0 for the policy's own
-	Guard    bool          `yaml:"guard"`
+	Policy   string        `mapstructure:"policy"`
+	Model    string        `mapstructure:"model"`    // empty for the embedded one
+	Interval time.Duration `mapstructure:"interval"` // 0 for the policy's own
+	Guard    bool          `mapstructure:"guard"`
 
-	StateDir string `yaml:"state_dir"`
-	Listen   string `yaml:"listen"` // empty for none
+	StateDir string `mapstructure:"state_dir"`
+	Listen   string `mapstructure:"listen"` // empty for none
 }
 
 // Member names a cgroup, either directly or by its systemd unit.
 type Member struct {
-	Cgroup string `yaml:"cgroup"` // relative to the cgroup root, once loaded
-	Unit   string `yaml:"unit"`
+	Cgroup string `mapstructure:"cgroup"` // relative to the cgroup root, once loaded
+	Unit   string `mapstructure:"unit"`
 }
 
 func (m Member) String() string { return m.Cgroup + m.Unit }
 
 // Service is one service. Without an SLO it is only measured.
 type Service struct {
-	Name   string `yaml:"name"`
-	Member `yaml:",squash"`
-	SLO    *SLO `yaml:"slo"`
+	Name   string `mapstructure:"name"`
+	Member `mapstructure:",squash"`
+	SLO    *SLO `mapstructure:"slo"`
 
-	Isolation Isolation  `yaml:"isolation"`
-	Resources []Resource `yaml:"resources"`
-	Priority  int        `yaml:"priority"`
-	MinCores  int        `yaml:"min_cores"`
-	MaxCores  int        `yaml:"max_cores"` // 0 for no bound
-	MinWays   int        `yaml:"min_ways"`
-	MaxWays   int        `yaml:"max_ways"` // 0 for no bound
+	Isolation Isolation  `mapstructure:"isolation"`
+	Resources []Resource `mapstructure:"resources"`
+	Priority  int        `mapstructure:"priority"`
+	MinCores  int        `mapstructure:"min_cores"`
+	MaxCores  int        `mapstructure:"max_cores"` // 0 for no bound
+	MinWays   int        `mapstructure:"min_ways"`
+	MaxWays   int        `mapstructure:"max_ways"` // 0 for no bound
 
-	Ports       []uint16      `yaml:"ports"`
-	IgnorePorts []uint16      `yaml:"ignore_ports"`
-	Ceiling     time.Duration `yaml:"ceiling"`
-	DPDKSocket  string        `yaml:"dpdk_socket"`
+	Ports       []uint16      `mapstructure:"ports"`
+	IgnorePorts []uint16      `mapstructure:"ignore_ports"`
+	Ceiling     time.Duration `mapstructure:"ceiling"`
+	DPDKSocket  string        `mapstructure:"dpdk_socket"`
 }
 
 // SLO is a service's target: a latency at a percentile, or a packet loss.
 type SLO struct {
-	Percentile Percentile    `yaml:"percentile"`
-	Latency    time.Duration `yaml:"latency"`
-	MaxLoss    Fraction      `yaml:"max_loss"`
+	Percentile settings.Percentile `mapstructure:"percentile"`
+	Latency    time.Duration       `mapstructure:"latency"`
+	MaxLoss    settings.Fraction   `mapstructure:"max_loss"`
 }
-
-// Percentile is written as 99, 99% or p99.
-type Percentile float64
-
-// Fraction is written as 0.001 or 0.1%.
-type Fraction float64
 
 // Isolation says whether a service is confined to its share.
 type Isolation string

@@ -1,18 +1,16 @@
 package config
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"strings"
 
 	"github.com/spf13/pflag"
 	"github.com/spf13/viper"
-	"go.yaml.in/yaml/v3"
 
 	"tailor/internal/cgroupfs"
+	"tailor/internal/settings"
 	"tailor/internal/textfile"
 )
 
@@ -46,11 +44,11 @@ func StateDir(path string, flags *pflag.FlagSet) (string, error) {
 	if err != nil && (path != DefaultPath || !errors.Is(err, fs.ErrNotExist)) {
 		return "", err
 	}
-	settings, err := layer(text, flags)
+	layers, err := layer(text, flags)
 	if err != nil {
 		return "", fmt.Errorf("config %s: %w: mend it, or give --state-dir and no config", path, err)
 	}
-	return settings.GetString("state_dir"), nil
+	return layers.GetString("state_dir"), nil
 }
 
 func read(path string) ([]byte, error) {
@@ -62,12 +60,12 @@ func read(path string) ([]byte, error) {
 }
 
 func parse(text []byte, flags *pflag.FlagSet, mounts cgroupfs.Mounts) (*Config, error) {
-	settings, err := layer(text, flags)
+	layers, err := layer(text, flags)
 	if err != nil {
 		return nil, err
 	}
 	c := new(Config)
-	if err := decode(settings, c); err != nil {
+	if err := settings.Decode(layers.AllSettings(), c); err != nil {
 		return nil, err
 	}
 	if err := c.check(mounts); err != nil {
@@ -78,47 +76,23 @@ func parse(text []byte, flags *pflag.FlagSet, mounts cgroupfs.Mounts) (*Config, 
 
 // layer puts the environment and the flags over the file.
 func layer(text []byte, flags *pflag.FlagSet) (*viper.Viper, error) {
-	file, err := parseYAML(text)
+	file, err := settings.Parse(text)
 	if err != nil {
 		return nil, err
 	}
-	settings := viper.New()
-	settings.SetEnvPrefix("tailor")
-	settings.AllowEmptyEnv(true)
-	err = settings.MergeConfigMap(file)
+	layers := viper.New()
+	layers.SetEnvPrefix("tailor")
+	layers.AllowEmptyEnv(true)
+	err = layers.MergeConfigMap(file)
 	for key, value := range defaults {
-		settings.SetDefault(key, value)
-		err = errors.Join(err, settings.BindEnv(key))
+		layers.SetDefault(key, value)
+		err = errors.Join(err, layers.BindEnv(key))
 		if flags == nil {
 			continue
 		}
 		if flag := flags.Lookup(strings.ReplaceAll(key, "_", "-")); flag != nil {
-			err = errors.Join(err, settings.BindPFlag(key, flag))
+			err = errors.Join(err, layers.BindPFlag(key, flag))
 		}
 	}
-	return settings, err
-}
-
-// parseYAML differs from viper's own reading in that it does not pass over a second document.
-func parseYAML(text []byte) (settings map[string]any, _ error) {
-	for documents := yaml.NewDecoder(bytes.NewReader(text)); ; {
-		var document any
-		err := documents.Decode(&document)
-		keys, isMap := document.(map[string]any)
-		switch {
-		case errors.Is(err, io.EOF):
-			return settings, nil
-		case err != nil && bytes.Contains(text, []byte("\n\t")):
-			return nil, fmt.Errorf("%w: indent with spaces, since YAML forbids tabs", err)
-		case err != nil:
-			return nil, err
-		case document == nil:
-		case !isMap:
-			return nil, errors.New("it must consist of keys, such as services and batch")
-		case settings != nil:
-			return nil, errors.New("it holds several YAML documents: remove the --- between them")
-		default:
-			settings = keys
-		}
-	}
+	return layers, err
 }

@@ -1,6 +1,7 @@
-package config
+package settings
 
 import (
+	"encoding"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,13 +12,22 @@ import (
 	"time"
 
 	"github.com/go-viper/mapstructure/v2"
-	"github.com/spf13/viper"
-
-	"tailor/agent/topology"
 )
 
-func decode(settings *viper.Viper, into *Config) error {
-	err := settings.Unmarshal(into, viper.DecodeHook(convert), func(c *mapstructure.DecoderConfig) { c.TagName = "yaml" })
+// Percentile is written as 99, 99% or p99.
+type Percentile float64
+
+// Fraction is written as 0.001 or 0.1%.
+type Fraction float64
+
+// Decode fills in a struct whose fields have mapstructure tags. Fields without a key keep their value.
+// A named string type is a keyword, and is read in lower case. One item may stand for a list of one.
+func Decode(keys map[string]any, into any) error {
+	decoder, err := mapstructure.NewDecoder(&mapstructure.DecoderConfig{Result: into, DecodeHook: convert, WeaklyTypedInput: true})
+	if err != nil {
+		return err
+	}
+	err = decoder.Decode(keys)
 	// The first mistake, under its innermost key, is the one to tell.
 	var mistake *mapstructure.DecodeError
 	for inner := err; errors.As(inner, &mistake); inner = mistake.Unwrap() {
@@ -44,11 +54,12 @@ func convert(_, to reflect.Type, value any) (any, error) {
 			number /= 100
 		}
 		return number, err
-	case topology.CPUSet:
-		// A YAML list prints as [0 2-3].
-		return topology.ParseCPUs(strings.Join(strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune("[], ", r) }), ","))
-	case Isolation, Resource:
-		return strings.ToLower(text), nil
+	case float64:
+		number, percent, err := parseNumber(text, "0.5")
+		if percent {
+			err = fmt.Errorf("%s is a percentage: write a plain number", text)
+		}
+		return number, err
 	case bool:
 		return parseBool(text)
 	case int:
@@ -61,7 +72,15 @@ func convert(_, to reflect.Type, value any) (any, error) {
 		}
 		return text, nil
 	}
-	if to.Kind() == reflect.Struct {
+	if list, ok := reflect.New(to).Interface().(encoding.TextUnmarshaler); ok {
+		// A YAML list prints as [0 2-3].
+		items := strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune("[], ", r) })
+		return list, list.UnmarshalText([]byte(strings.Join(items, ",")))
+	}
+	switch to.Kind() {
+	case reflect.String:
+		return strings.ToLower(text), nil
+	case reflect.Struct:
 		return value, checkKeys(to, value)
 	}
 	return value, nil
@@ -110,8 +129,8 @@ func parseBool(text string) (bool, error) {
 func checkKeys(section reflect.Type, value any) error {
 	var known []string
 	for _, field := range reflect.VisibleFields(section) {
-		if !field.Anonymous {
-			known = append(known, field.Tag.Get("yaml"))
+		if key, _, _ := strings.Cut(field.Tag.Get("mapstructure"), ","); key != "" && key != "-" {
+			known = append(known, key)
 		}
 	}
 	given, isMap := value.(map[string]any)
@@ -119,7 +138,7 @@ func checkKeys(section reflect.Type, value any) error {
 		return fmt.Errorf("%.40q stands where keys belong: use %s", fmt.Sprint(value), strings.Join(known, ", "))
 	}
 	for _, key := range slices.Sorted(maps.Keys(given)) {
-		if !slices.Contains(known, key) {
+		if !slices.Contains(known, strings.ToLower(key)) {
 			return fmt.Errorf("unknown key %.40q: check its spelling and indentation; the keys here are %s", key, strings.Join(known, ", "))
 		}
 	}
