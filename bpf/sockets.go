@@ -1,0 +1,133 @@
+package bpf
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"os"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/ringbuf"
+)
+
+//go:generate ./generate.sh sockets -no-global-types -type shard -type settings -type events -type attachment -type alarm
+
+// MaxProbes is how many cgroups one Sockets can measure at once. The C code has it as SLOT_BITS.
+const MaxProbes = 1 << 8
+
+// Sockets holds the loaded socket programs. Its methods are safe for concurrent use.
+type Sockets struct {
+	objects   socketsObjects
+	shards    []socketsShard
+	shardBits int
+	alarms    *ringbuf.Reader
+	alarm     ringbuf.Record
+	// boot is when the kernel's monotonic clock read zero, so that reading it takes no system call.
+	boot time.Time
+
+	mu     sync.Mutex
+	probes [MaxProbes]*Probe
+	lastID uint32
+	closed bool
+}
+
+// LoadSockets loads the socket programs, attached to nothing yet. Where the host or the process's
+// rights do not allow it, the error is an *UnavailableError.
+func LoadSockets() (*Sockets, error) {
+	cpus, err := ebpf.PossibleCPU()
+	if err != nil {
+		return nil, fmt.Errorf("count the host's CPUs: %w", err)
+	}
+	return loadSocketsFor(cpus)
+}
+
+func loadSocketsFor(cpus int) (*Sockets, error) {
+	spec, err := loadSockets()
+	if err != nil {
+		return nil, err
+	}
+	// More shards mean less contention between CPUs, but more for each Read to add up.
+	s := &Sockets{boot: findBoot(), shardBits: min(bits.Len(uint(cpus-1)), 2)}
+	if cpus > 32 {
+		s.shardBits = 3
+	}
+	spec.Maps["shards"].MaxEntries = MaxProbes << s.shardBits
+	spec.Maps["shard_locks"].MaxEntries = MaxProbes << s.shardBits
+	// Each CPU keeps up to 128 free entries of an LRU map to itself.
+	spec.Maps["openings"].MaxEntries = uint32(8192 + 128*cpus)
+	spec.Maps["streams"].MaxEntries = uint32(16384 + 128*cpus)
+	if err := spec.Variables["shard_bits"].Set(uint32(s.shardBits)); err != nil {
+		return nil, err
+	}
+	if err := spec.LoadAndAssign(&s.objects, nil); err != nil {
+		return nil, explain(err)
+	}
+	if err := s.open(); err != nil {
+		return nil, errors.Join(err, s.objects.Close(), unmapArray(s.shards))
+	}
+	return s, nil
+}
+
+func (s *Sockets) open() (err error) {
+	if s.shards, err = mapArray[socketsShard](s.objects.Shards); err != nil {
+		return err
+	}
+	if s.alarms, err = ringbuf.NewReader(s.objects.Alarms); err != nil {
+		return fmt.Errorf("open the alarm's ring buffer: %w", err)
+	}
+	return nil
+}
+
+// findBoot takes the best of a few tries, since being preempted between the two clocks spoils one.
+func findBoot() (boot time.Time) {
+	for try := range 5 {
+		uptime := time.Duration(monotonicNow())
+		if found := time.Now().Add(-uptime); try == 0 || found.Before(boot) {
+			boot = found
+		}
+	}
+	return boot
+}
+
+// Alarm says that a service is missing its target for want of CPU.
+type Alarm struct {
+	Probe *Probe
+	At    time.Time // when the kernel raised it
+}
+
+// WaitAlarm blocks until the next alarm. After Close its error matches os.ErrClosed. Only one
+// goroutine may wait at a time.
+func (s *Sockets) WaitAlarm() (Alarm, error) {
+	for {
+		if err := s.alarms.ReadInto(&s.alarm); err != nil {
+			return Alarm{}, fmt.Errorf("wait for an alarm: %w", err)
+		}
+		raised := (*socketsAlarm)(unsafe.Pointer(&s.alarm.RawSample[0]))
+		s.mu.Lock()
+		probe := s.probes[raised.Id%MaxProbes]
+		s.mu.Unlock()
+		if probe != nil && uint64(probe.id) == raised.Id {
+			return Alarm{probe, s.boot.Add(time.Duration(raised.At))}, nil
+		}
+	}
+}
+
+// Close detaches every probe and unloads the programs. No Read may be running or follow.
+func (s *Sockets) Close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return os.ErrClosed
+	}
+	s.closed = true
+	var err error
+	for _, probe := range s.probes {
+		if probe != nil {
+			err = errors.Join(err, probe.detach())
+		}
+	}
+	return errors.Join(err, s.alarms.Close(), unmapArray(s.shards), s.objects.Close())
+}

@@ -1,0 +1,217 @@
+package bpf
+
+import (
+	"math/bits"
+	"sync/atomic"
+	"time"
+
+	"tailor/internal/hist"
+)
+
+// Traffic is what a cgroup's sockets did between two reads.
+type Traffic struct {
+	Latency  hist.Histogram // of the requests that were answered
+	InFlight int            // requests that have arrived and are unanswered, at the time of the read
+	Overdue  int            // those of InFlight that are older than the target
+	// Approximate means that over 1% of requests overlapped on their connection, so that they could
+	// not be timed one by one and Latency may be too low.
+	Approximate bool
+	// Overloaded means that, within the last second, an accept queue was full or a backlog of requests
+	// shut a receive window. Clients are queueing out of sight, so Latency is a lower bound.
+	Overloaded bool
+
+	AboveCeiling uint64 // requests left out of Latency because of Options.Ceiling
+	Unrecorded   uint64 // requests that were seen and could not be timed
+
+	Packets, Drops uint64 // UDP datagrams that arrived, and those of them that were dropped
+}
+
+const (
+	octaveSize  = 1 << hist.SubBits
+	octaves     = hist.Buckets / octaveSize
+	coarseCells = len(socketsShard{}.Coarse)
+	tickBits    = 40
+	tickMask    = 1<<tickBits - 1
+
+	// alarmWindow is the span over which the kernel counts late requests against the allowance.
+	alarmWindow    = 100 * time.Millisecond
+	minLateAllowed = 2
+	// overloadMemory bridges the silence while refused clients wait to try again.
+	overloadMemory = time.Second
+	debtMemory     = 5 * time.Second
+)
+
+// reader turns a probe's cumulative shards into differences. Times are on the kernel's monotonic clock.
+type reader struct {
+	shards    []socketsShard
+	seen      []snapshot
+	settings  socketsSettings
+	lateShare float64
+	events    socketsEvents
+
+	lastRead, overloadedUntil, forgiveAt time.Duration
+	inFlight, overdue                    int
+	// The kernel records a reply when it starts, and moves it to a later bucket as it goes on. One that
+	// moves after it has been reported is a debt, which the next request of that octave pays off.
+	debts [octaves]int32
+}
+
+type snapshot struct {
+	touched uint32 // octaves, at the last read
+	buckets [hist.Buckets]uint32
+}
+
+func newReader(shards []socketsShard, settings socketsSettings, percentile float64, now time.Duration) reader {
+	for i := range shards {
+		shards[i] = socketsShard{Settings: settings}
+	}
+	return reader{
+		shards: shards, seen: make([]snapshot, len(shards)),
+		settings: settings, lateShare: 1 - percentile/100, lastRead: now,
+	}
+}
+
+func (r *reader) read(traffic *Traffic, now time.Duration) {
+	r.readLatency(&traffic.Latency, now)
+	r.readInFlight(now)
+	traffic.InFlight, traffic.Overdue = r.inFlight, r.overdue
+	r.readEvents(traffic, now)
+	if r.settings.LateAllowed != 0 && now-r.lastRead >= alarmWindow/10 {
+		perWindow := float64(traffic.Latency.Count()) * float64(alarmWindow) / float64(now-r.lastRead)
+		atomic.StoreUint32(&r.shards[0].Settings.LateAllowed, max(uint32(perWindow*r.lateShare), minLateAllowed))
+	}
+	r.lastRead = now
+}
+
+func (r *reader) readLatency(latency *hist.Histogram, now time.Duration) {
+	var (
+		wanted [8]uint32 // octaves to look at, by shard
+		all    uint32
+	)
+	for i := range r.shards {
+		// On arm64 a mark may be seen before the count that it stands for, so each is used twice.
+		touched := takeTouched(&r.shards[i])
+		wanted[i], r.seen[i].touched = touched|r.seen[i].touched, touched
+		all |= wanted[i]
+	}
+	if now > r.forgiveAt {
+		clear(r.debts[:])
+	}
+	latency.Reset()
+	for ; all != 0; all &= all - 1 {
+		octave := bits.TrailingZeros32(all)
+		first := octave * octaveSize
+		var changes [octaveSize]int32
+		for i := range r.shards {
+			if wanted[i]>>octave&1 == 0 {
+				continue
+			}
+			counts, seen := (*[octaveSize]uint32)(r.shards[i].Buckets[first:]), (*[octaveSize]uint32)(r.seen[i].buckets[first:])
+			for b := range changes {
+				count := atomic.LoadUint32(&counts[b])
+				changes[b] += int32(count - seen[b])
+				seen[b] = count
+			}
+		}
+		r.settle(&changes, &r.debts[octave], now)
+		for b, n := range &changes {
+			latency.AddBucket(first+b, uint64(n))
+		}
+	}
+}
+
+// takeTouched clears a shard's marks and returns them as one bit for each octave.
+func takeTouched(shard *socketsShard) (touched uint32) {
+	const gatherLowBits = 0x0102040810204080
+	for i := range shard.Touched {
+		if atomic.LoadUint64(&shard.Touched[i]) != 0 {
+			touched |= uint32(atomic.SwapUint64(&shard.Touched[i], 0)*gatherLowBits>>56) << (8 * i)
+		}
+	}
+	return touched
+}
+
+// settle leaves no change negative.
+func (r *reader) settle(changes *[octaveSize]int32, debt *int32, now time.Duration) {
+	for b, n := range changes {
+		if n < 0 {
+			*debt, changes[b], r.forgiveAt = *debt-n, 0, now+debtMemory
+		}
+	}
+	for b := 0; *debt > 0 && b < octaveSize; b++ {
+		paid := min(changes[b], *debt)
+		changes[b] -= paid
+		*debt -= paid
+	}
+}
+
+// readInFlight keeps the last figures if a shard never holds still.
+func (r *reader) readInFlight(now time.Duration) {
+	var young, old uint64
+	for i := range r.shards {
+		shardYoung, shardOld, ok := r.sumCells(&r.shards[i], uint64(now))
+		if !ok {
+			return
+		}
+		young, old = young+shardYoung, old+shardOld
+	}
+	r.overdue = max(int(int64(old)>>tickBits), 0)
+	r.inFlight = r.overdue + max(int(int64(young)>>tickBits), 0)
+}
+
+// sumCells leaves counts in the high bits, where they wrap as they do in the kernel.
+func (r *reader) sumCells(shard *socketsShard, now uint64) (young, old uint64, ok bool) {
+	fineShift, coarseShift := r.settings.FineShift%64, r.settings.CoarseShift%64
+	firstYoung := (now - min(now, r.settings.Target)) >> fineShift
+	firstCoarse := (now - min(now, r.settings.Ceiling)) >> coarseShift
+	firstFine := firstCoarse << coarseShift >> fineShift
+	for range 16 {
+		version := atomic.LoadUint32(&shard.Version)
+		young, old = 0, 0
+		for i := range shard.Fine {
+			switch cell := atomic.LoadUint64(&shard.Fine[i]); {
+			case cell&tickMask < firstFine:
+			case cell&tickMask < firstYoung:
+				old += cell &^ tickMask
+			default:
+				young += cell &^ tickMask
+			}
+		}
+		for i := range shard.Coarse {
+			if cell := atomic.LoadUint64(&shard.Coarse[i]); cell&tickMask >= firstCoarse {
+				old += cell &^ tickMask
+			}
+		}
+		if version%2 == 0 && version == atomic.LoadUint32(&shard.Version) {
+			return young, old, true
+		}
+	}
+	return 0, 0, false
+}
+
+func (r *reader) readEvents(traffic *Traffic, now time.Duration) {
+	var sum socketsEvents
+	for i := range r.shards {
+		events := &r.shards[i].Events
+		sum.Overlapped += atomic.LoadUint64(&events.Overlapped)
+		sum.Overloaded += atomic.LoadUint64(&events.Overloaded)
+		sum.Unrecorded += atomic.LoadUint64(&events.Unrecorded)
+		sum.AboveCeiling += atomic.LoadUint64(&events.AboveCeiling)
+		sum.Drops += atomic.LoadUint64(&events.Drops)
+		sum.Packets += atomic.LoadUint64(&events.Packets)
+	}
+	// This count alone can step back, while a reply above the ceiling grows.
+	if int64(sum.AboveCeiling-r.events.AboveCeiling) < 0 {
+		sum.AboveCeiling = r.events.AboveCeiling
+	}
+	if sum.Overloaded != r.events.Overloaded {
+		r.overloadedUntil = now + overloadMemory
+	}
+	traffic.Overloaded = now < r.overloadedUntil
+	traffic.Approximate = (sum.Overlapped-r.events.Overlapped)*100 > traffic.Latency.Count()
+	traffic.Unrecorded = sum.Unrecorded - r.events.Unrecorded
+	traffic.AboveCeiling = sum.AboveCeiling - r.events.AboveCeiling
+	traffic.Packets = sum.Packets - r.events.Packets
+	traffic.Drops = sum.Drops - r.events.Drops
+	r.events = sum
+}
