@@ -1,0 +1,77 @@
+// Package catalog makes policies by name, for the agent and the simulator alike.
+package catalog
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"tailor/policy"
+	"tailor/policy/papers"
+	"tailor/policy/rules"
+)
+
+// Options adjust a policy.
+type Options struct {
+	Seed     uint64
+	Interval time.Duration // 0 keeps the policy's own
+}
+
+type entry struct {
+	name string
+	rule rules.Settings                       // for a rule
+	make func(Options) (policy.Policy, error) // for anything else
+}
+
+var entries = []entry{
+	{name: "none", rule: rules.None},
+	{name: "idle", rule: rules.Idle},
+	{name: "parties", rule: rules.Parties},
+	{name: "heracles", rule: rules.Heracles},
+	{name: "koordinator", rule: rules.Koordinator},
+	{name: "buffer", rule: rules.Buffer},
+	{name: "thesis", make: func(o Options) (policy.Policy, error) { return papers.Thesis.New(o.Seed), nil }},
+	{name: "rldrm", make: func(o Options) (policy.Policy, error) { return papers.RLDRM.New(o.Seed), nil }},
+}
+
+// Names lists the policies.
+func Names() (names []string) {
+	for _, e := range entries {
+		names = append(names, e.name)
+	}
+	return names
+}
+
+// New returns a fresh policy with its published settings.
+func New(name string, options Options) (made policy.Policy, err error) {
+	i := slices.Index(Names(), name)
+	if i < 0 {
+		return nil, fmt.Errorf("there is no policy %q: choose from %s", name, strings.Join(Names(), ", "))
+	}
+	if e := entries[i]; e.rule != nil {
+		made = e.rule.New(options.Seed)
+	} else if made, err = e.make(options); err != nil {
+		return nil, err
+	}
+	if options.Interval > 0 && options.Interval != made.Interval() {
+		return paced{made, options.Interval}, nil
+	}
+	return made, nil
+}
+
+// Rule returns the published settings of a rule, whose Sweep varies them, or nil for any other name.
+func Rule(name string) rules.Settings {
+	if i := slices.Index(Names(), name); i >= 0 {
+		return entries[i].rule
+	}
+	return nil
+}
+
+// paced runs a policy at another interval than its own.
+type paced struct {
+	policy.Policy
+	interval time.Duration
+}
+
+func (p paced) Interval() time.Duration { return p.interval }
