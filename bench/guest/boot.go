@@ -1,0 +1,94 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// passed is the last thing that a guest prints, and only if all went well.
+const passed = "guest: every test passed"
+
+// patience ends a guest that hangs where no test timeout can.
+const patience = 20 * time.Minute
+
+// script returns the shell script that runs the guest's suites with the given test flags, and then a
+// command, if there is one.
+func (g *guest) script(flags []string, command string) string {
+	var script strings.Builder
+	fmt.Fprintf(&script, "#!/bin/sh\nexport TAILOR_TEST_ALL=1 TAILOR_GUEST=%s HOME=/root\nuname -srm\n", g.name)
+	for _, s := range g.suites {
+		args := append([]string{"-test.timeout=10m", "-test.run=" + s.run}, flags...)
+		for i := range args {
+			args[i] = quote(args[i])
+		}
+		// Through a pipe, as under `go test`, because programs behave differently on a terminal.
+		fmt.Fprintf(&script, "echo %[1]s; (cd /src/%[1]s && ./test %[2]s </dev/null 2>&1 || touch /failed) | cat\n",
+			quote(s.pkg), strings.Join(args, " "))
+	}
+	if command != "" {
+		fmt.Fprintf(&script, "(cd /src; sh -c %s </dev/null 2>&1 || touch /failed) | cat\n", quote(command))
+	}
+	// stty waits until the console has sent everything.
+	fmt.Fprintf(&script, "[ -e /failed ] || echo %s\nstty sane <&1\n", passed)
+	return script.String()
+}
+
+func quote(word string) string { return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'" }
+
+// boot runs a script in the guest, and copies its console to out.
+func (g *guest) boot(ctx context.Context, script string, out io.Writer) error {
+	debian, err := g.fetch(ctx)
+	if err != nil {
+		return err
+	}
+	work, err := os.MkdirTemp("", "tailor-guest-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(work)
+	ours, initramfs := filepath.Join(work, "root"), filepath.Join(work, "initramfs")
+	if err := g.stage(ctx, ours, script); err != nil {
+		return err
+	}
+	if err := archive(ctx, initramfs, filepath.Join(debian, "root"), ours); err != nil {
+		return err
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	qemu := exec.CommandContext(ctx, g.machine[0], slices.Concat(g.machine[1:], []string{
+		"-accel", "tcg", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
+		"-kernel", filepath.Join(debian, "vmlinuz"), "-initrd", initramfs,
+		// The checks that are turned off here take a slow emulator for broken hardware.
+		"-append", "console=" + g.console + " loglevel=3 panic=-1 oops=panic mitigations=off no_timer_check " +
+			"tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1 cryptomgr.notests",
+	})...)
+	qemu.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	var console bytes.Buffer
+	qemu.Stdout = io.MultiWriter(out, &console)
+	qemu.Stderr = qemu.Stdout
+	if err := qemu.Run(); err != nil {
+		return errors.Join(err, ctx.Err())
+	}
+	return verdict(console.String())
+}
+
+func verdict(console string) error {
+	switch {
+	case !strings.Contains(console, passed):
+		return errors.New("a test failed, or the guest stopped early")
+	case strings.Contains(console, "no tests to run"):
+		return errors.New("a pattern matched no test")
+	}
+	return nil
+}

@@ -1,0 +1,59 @@
+package main
+
+// guest is a machine to emulate, and what to test in it.
+type guest struct {
+	name     string
+	arch     string // as Go and Debian both name it
+	kernel   string // Debian's metapackage
+	packages []string
+	// tag selects the tests written for this kind of guest, beside the tag "guest" that all have.
+	tag     string
+	machine []string // QEMU's command line
+	console string
+	suites  []suite
+}
+
+// suite is the tests of one package that match a pattern.
+type suite struct {
+	pkg, run string
+}
+
+// modules are loaded in this order.
+var modules = []string{"autofs4", "fuse", "inet_diag", "tcp_diag", "udp_diag", "veth", "sch_netem"}
+
+// smp has two sockets, each a NUMA node and an L3 cache with two cores of two threads: CPUs 0 and 1
+// are siblings, and CPUs 0-3 are node 0. Older kernels see siblings only in an Intel model.
+var smp = []string{
+	"qemu-system-x86_64", "-cpu", "Nehalem", "-smp", "8,sockets=2,cores=2,threads=2", "-m", "3G",
+	"-object", "memory-backend-ram,id=m0,size=1536M", "-numa", "node,memdev=m0,cpus=0-3",
+	"-object", "memory-backend-ram,id=m1,size=1536M", "-numa", "node,memdev=m1,cpus=4-7",
+}
+
+var kernelSuites = []suite{
+	{"agent/topology", "Guest"},
+}
+
+var guests = []guest{
+	{
+		name: "6.1", arch: "amd64", kernel: "linux-image-cloud-amd64", tag: "guest_smp",
+		machine: smp, console: "ttyS0", suites: kernelSuites,
+	},
+	{
+		name: "6.12", arch: "amd64", kernel: "linux-image-6.12-cloud-amd64", tag: "guest_smp",
+		machine: smp, console: "ttyS0", suites: kernelSuites,
+	},
+	{
+		name: "arm64", arch: "arm64", kernel: "linux-image-cloud-arm64", tag: "guest_pmu",
+		// The emulated PMU counts instructions only while they drive the clock.
+		machine: []string{"qemu-system-aarch64", "-M", "virt", "-cpu", "cortex-a72", "-smp", "2", "-m", "2G", "-icount", "shift=2,sleep=off"},
+		console: "ttyAMA0",
+		suites:  []suite{{"agent/topology", "Discover"}},
+	},
+	{
+		name: "systemd", arch: "amd64", kernel: "linux-image-cloud-amd64", tag: "guest_systemd",
+		packages: []string{"systemd", "dbus"},
+		machine:  []string{"qemu-system-x86_64", "-cpu", "Nehalem", "-smp", "4", "-m", "2G"},
+		console:  "ttyS0",
+		suites:   []suite{{"agent/topology", "Discover"}},
+	},
+}
