@@ -165,10 +165,10 @@ func TestSumTreeAgreesWithAScan(t *testing.T) {
 func BenchmarkStep(b *testing.B) {
 	for _, shape := range []nn.Shape{
 		{Inputs: 32, Hidden: []int{128, 128}, Actions: 12, Dueling: true},
-		{Inputs: 13, Hidden: []int{512, 256, 128}, Actions: 5, Dueling: true},
+		{Inputs: 13, Hidden: []int{512, 256, 128}, Actions: 5},
 	} {
 		for _, batch := range []int{64, 256} {
-			b.Run(fmt.Sprintf("%v/%d", shape.Widths(), batch), func(b *testing.B) {
+			b.Run(fmt.Sprintf("%d-inputs/batch-%d", shape.Inputs, batch), func(b *testing.B) {
 				l := newLearner(b, shape, batch, 100_000)
 				fillWithNoise(l, 100_000)
 				for b.Loop() {

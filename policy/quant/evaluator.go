@@ -9,6 +9,8 @@ import (
 
 const (
 	blockWidth = 32 // outputs computed together
+	halfBlock  = blockWidth / 2
+	lowBias    = 128 // added to a weight in the low byte of a word
 
 	// Activations are clamped to ±maxActivation, and scaled as if the largest were at least minPeak.
 	maxActivation = 1e18
@@ -17,7 +19,9 @@ const (
 
 // block holds everything about blockWidth outputs in the order in which the kernel reads it.
 type block struct {
-	weights      [][blockWidth][2]int8 // for each pair of inputs: a cache line
+	// Each pair of inputs has a cache line. Word j of an input holds output j's weight in its low byte and
+	// output j+halfBlock's in its high byte, which lets the kernel multiply without widening them.
+	weights      [][halfBlock][2]int16
 	scales, bias [blockWidth]float32
 }
 
@@ -51,13 +55,18 @@ func padded(width int) int { return (width + blockWidth - 1) / blockWidth * bloc
 
 func pack(layer Layer, inputs, outputs int) packedLayer {
 	pairs, blocks := (inputs+1)/2, make([]block, padded(outputs)/blockWidth)
-	weights := make([][blockWidth][2]int8, len(blocks)*pairs)
+	weights := make([][halfBlock][2]int16, len(blocks)*pairs)
 	for j := range outputs {
 		b, column := &blocks[j/blockWidth], j%blockWidth
 		b.weights = weights[j/blockWidth*pairs:][:pairs]
 		b.scales[column], b.bias[column] = layer.Scales[j], layer.Bias[j]
 		for i := range inputs {
-			b.weights[i/2][column][i%2] = layer.Weights[i*outputs+j]
+			word, weight := &b.weights[i/2][column%halfBlock][i%2], int16(layer.Weights[i*outputs+j])
+			if column < halfBlock {
+				*word |= weight + lowBias
+			} else {
+				*word |= weight << 8
+			}
 		}
 	}
 	return packedLayer{blocks: blocks, limit: float32(min(math.MaxInt16, math.MaxInt32/(maxWeight*inputs)))}
@@ -77,9 +86,10 @@ func (e *Evaluator) QValues(q, state []float32) {
 	for l := range e.layers {
 		layer := &e.layers[l]
 		peak = max(peak, minPeak)
-		round(e.quantized, in, layer.limit/peak)
+		quantized := e.quantized[:len(in)]
+		round(quantized, in, layer.limit/peak)
 		in = e.values[:len(layer.blocks)*blockWidth]
-		peak = multiply(in, layer.blocks, e.quantized, peak/layer.limit, layer.floor)
+		peak = multiply(in, layer.blocks, quantized, peak/layer.limit, layer.floor)
 	}
 	e.shape.QValues(q, in)
 }
@@ -101,8 +111,10 @@ func multiplyGo(out []float32, blocks []block, in []int16, step, floor float32) 
 			if even|odd == 0 {
 				continue
 			}
-			for j := range sums {
-				sums[j] += even*int32(weights[j][0]) + odd*int32(weights[j][1])
+			for j := range weights {
+				first, second := int32(weights[j][0]), int32(weights[j][1])
+				sums[j] += even*(first&0xff-lowBias) + odd*(second&0xff-lowBias)
+				sums[j+halfBlock] += even*(first>>8) + odd*(second>>8)
 			}
 		}
 		for j, sum := range sums {

@@ -26,11 +26,29 @@ next:
 	VZEROUPPER
 	RET
 
-// Adds the pair of inputs in Y4, times their weights, to eight sums.
-#define ACCUMULATE(offset, scratch, sums) \
-	VPMOVSXBW offset(SI), scratch  \
-	VPMADDWD  Y4, scratch, scratch \
-	VPADDD    scratch, sums, sums
+// Adds the pair of inputs in Y4 times eight pairs of whole words, and times their high bytes alone.
+#define ACCUMULATE(offset, words, high) \
+	VMOVDQU  offset(SI), Y5   \
+	VPSRAW   $8, Y5, Y6       \
+	VPMADDWD Y4, Y5, Y5       \
+	VPMADDWD Y4, Y6, Y6       \
+	VPADDD   Y5, words, words \
+	VPADDD   Y6, high, high
+
+// Leaves the sums of the low bytes. The sums of the words may have wrapped, which does not change these.
+#define SEPARATE(words, high) \
+	VPSLLD $8, high, Y5      \
+	VPSUBD Y5, words, words  \
+	VPSUBD Y10, words, words
+
+// Leaves in every lane of y the result of an operation over all its lanes.
+#define REDUCE(operation, y) \
+	VPERMQ    $0x4e, y, Y5 \
+	operation Y5, y, y     \
+	VPSHUFD   $0x4e, y, Y5 \
+	operation Y5, y, y     \
+	VPSHUFD   $0xb1, y, Y5 \
+	operation Y5, y, y
 
 // Turns eight sums into outputs, and raises the peaks in Y11.
 #define FINISH(offset, sums) \
@@ -53,6 +71,22 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-84
 	VBROADCASTSS ceiling<>(SB), Y14
 	VXORPS       Y11, Y11, Y11
 
+	// Y10 becomes the sum of the inputs times lowBias.
+	MOVQ         in_base+48(FP), AX
+	MOVQ         in_len+56(FP), CX
+	MOVL         $const_lowBias, SI
+	VMOVD        SI, X4
+	VPBROADCASTW X4, Y4
+	VPXOR        Y10, Y10, Y10
+
+nextInputs:
+	VPMADDWD (AX), Y4, Y5
+	VPADDD   Y5, Y10, Y10
+	ADDQ     $32, AX
+	SUBQ     $16, CX
+	JNZ      nextInputs
+	REDUCE(VPADDD, Y10)
+
 nextBlock:
 	MOVQ  in_base+48(FP), AX
 	MOVQ  block_weights(BX), SI
@@ -65,15 +99,15 @@ nextBlock:
 
 nextPair:
 	VPBROADCASTD (AX), Y4
-	ACCUMULATE(0, Y5, Y0)
-	ACCUMULATE(16, Y6, Y1)
-	ACCUMULATE(32, Y7, Y2)
-	ACCUMULATE(48, Y8, Y3)
+	ACCUMULATE(0, Y0, Y2)
+	ACCUMULATE(32, Y1, Y3)
 	ADDQ         $4, AX
 	ADDQ         $64, SI
 	DECQ         CX
 	JNZ          nextPair
 
+	SEPARATE(Y0, Y2)
+	SEPARATE(Y1, Y3)
 	FINISH(0, Y0)
 	FINISH(32, Y1)
 	FINISH(64, Y2)
@@ -83,12 +117,7 @@ nextPair:
 	DECQ DX
 	JNZ  nextBlock
 
-	VEXTRACTF128 $1, Y11, X0
-	VMAXPS       X11, X0, X0
-	VPSHUFD      $0x4e, X0, X1
-	VMAXPS       X1, X0, X0
-	VPSHUFD      $0xb1, X0, X1
-	VMAXPS       X1, X0, X0
-	VMOVSS       X0, peak+80(FP)
+	REDUCE(VMAXPS, Y11)
+	VMOVSS X11, peak+80(FP)
 	VZEROUPPER
 	RET
