@@ -41,7 +41,11 @@ func Resolve(mounts cgroupfs.Mounts, name string) (string, error) {
 		return cgroup, nil
 	}
 	if pid, err := strconv.Atoi(name); err == nil {
-		if cgroup, err := ofProcess(pid); !errors.Is(err, fs.ErrNotExist) {
+		cgroup, err := OfProcess(pid)
+		if cgroup == "." {
+			return "", fmt.Errorf("process %d has no cgroup of its own: start it with `tailor watch -- COMMAND`, or watch / with --port", pid)
+		}
+		if !errors.Is(err, fs.ErrNotExist) {
 			return cgroup, err
 		}
 	}
@@ -121,7 +125,8 @@ func runningUnits(mounts cgroupfs.Mounts, name string) []string {
 	return found
 }
 
-func ofProcess(pid int) (string, error) {
+// OfProcess returns the cgroup that a process is in.
+func OfProcess(pid int) (string, error) {
 	process, err := procfs.NewProc(pid)
 	if err != nil {
 		return "", err
@@ -131,11 +136,11 @@ func ofProcess(pid int) (string, error) {
 		return "", err
 	}
 	for _, membership := range memberships {
-		if membership.HierarchyID == 0 && membership.Path != "/" && !strings.HasPrefix(membership.Path, "/..") {
+		if membership.HierarchyID == 0 && !strings.HasPrefix(membership.Path, "/..") {
 			return filepath.Join(".", membership.Path), nil
 		}
 	}
-	return "", fmt.Errorf("process %d has no cgroup of its own here: start it with `tailor watch -- COMMAND`, or watch / with --port", pid)
+	return "", fmt.Errorf("process %d is outside this cgroup namespace: run tailor in the host's", pid)
 }
 
 func only(name string, found []string) (string, error) {

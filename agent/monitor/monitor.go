@@ -1,0 +1,141 @@
+// Package monitor measures a changing set of cgroups: it joins the socket probe and the counters,
+// fills in a policy.Measurement for each, and sums those up for people.
+//
+// A Group follows a path, not a directory. While the cgroup is missing its measurements are stale, and
+// within a second of its return they resume. Read and ReadHost make no allocation and wait for no
+// slow work, which a goroutine does once a second. Every method is safe for concurrent use.
+package monitor
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"tailor/bpf"
+	"tailor/policy"
+)
+
+// upkeepInterval is how often cgroups, CPUs and silent services are looked at again.
+const upkeepInterval = time.Second
+
+// Spec says what to measure.
+type Spec struct {
+	Name string
+	Dir  string // the cgroup's full path in the v2 hierarchy
+	// CountersOnly leaves the sockets alone, as for batch.
+	CountersOnly bool
+	// Target sets what counts as overdue and when the alarm is raised. It may be zero.
+	Target policy.Target
+	// Requests are timed on Ports (all, if empty) but not on IgnorePorts, and not beyond Ceiling, if set.
+	Ports, IgnorePorts []uint16
+	Ceiling            time.Duration
+	// DPDK is the telemetry socket of a DPDK application, whose ports then give packets and drops.
+	DPDK string
+}
+
+// Monitor owns the BPF programs.
+type Monitor struct {
+	log      *slog.Logger
+	sockets  *bpf.Sockets
+	counters *bpf.Counters
+	closing  chan struct{}
+	upkeep   sync.WaitGroup
+
+	// changing is held through slow work on groups, and never by a reader.
+	changing sync.Mutex
+	mu       sync.Mutex
+	groups   []*Group
+}
+
+// Open loads the programs. Where the host cannot run them, the error is a *bpf.UnavailableError.
+func Open(log *slog.Logger) (*Monitor, error) {
+	sockets, err := bpf.LoadSockets()
+	if err != nil {
+		return nil, err
+	}
+	counters, err := bpf.LoadCounters()
+	if err != nil {
+		return nil, errors.Join(err, sockets.Close())
+	}
+	m := &Monitor{log: log, sockets: sockets, counters: counters, closing: make(chan struct{})}
+	m.upkeep.Go(m.keepUp)
+	return m, nil
+}
+
+// HasPMU reports whether any hardware event can be counted.
+func (m *Monitor) HasPMU() bool { return m.counters.HasPMU() }
+
+// Add starts to measure a cgroup and its descendants. The cgroup need not exist yet. Only one
+// group at a time can measure its sockets; where groups nest, the innermost alone counts a request.
+func (m *Monitor) Add(spec Spec) (*Group, error) {
+	m.changing.Lock()
+	defer m.changing.Unlock()
+	g := newGroup(m, spec)
+	if err := g.follow(); err != nil {
+		return nil, errors.Join(fmt.Errorf("measure %s: %w", spec.Name, err), g.close())
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.groups = append(m.groups, g)
+	return g, nil
+}
+
+// Remove stops measuring a group. Its totals stay readable.
+func (m *Monitor) Remove(g *Group) error {
+	m.changing.Lock()
+	defer m.changing.Unlock()
+	m.mu.Lock()
+	m.groups = slices.DeleteFunc(m.groups, func(other *Group) bool { return other == g })
+	m.mu.Unlock()
+	return g.close()
+}
+
+// ReadHost returns the cores that were busy since its last call, in any cgroup or none.
+func (m *Monitor) ReadHost() (busy float64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.counters.ReadHost()
+}
+
+// WaitAlarm blocks until the kernel sees a service missing its target, and says which and when.
+// After Close it returns an error that matches os.ErrClosed.
+func (m *Monitor) WaitAlarm() (*Group, time.Time, error) {
+	for {
+		alarm, err := m.sockets.WaitAlarm()
+		if err != nil {
+			return nil, time.Time{}, err
+		}
+		if g := m.owner(alarm.Probe); g != nil {
+			return g, alarm.At, nil
+		}
+	}
+}
+
+func (m *Monitor) owner(probe *bpf.Probe) *Group {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if i := slices.IndexFunc(m.groups, func(g *Group) bool { return g.uses(probe) }); i >= 0 {
+		return m.groups[i]
+	}
+	return nil
+}
+
+// Close removes every group and unloads the programs.
+func (m *Monitor) Close() error {
+	close(m.closing)
+	m.upkeep.Wait()
+	var err error
+	for _, g := range m.snapshot() {
+		err = errors.Join(err, m.Remove(g))
+	}
+	return errors.Join(err, m.sockets.Close(), m.counters.Close())
+}
+
+func (m *Monitor) snapshot() []*Group {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.Clone(m.groups)
+}

@@ -1,0 +1,100 @@
+package monitor
+
+import (
+	"time"
+
+	"tailor/internal/hist"
+	"tailor/internal/pmu"
+	"tailor/policy"
+)
+
+// tally adds up measurements.
+type tally struct {
+	elapsed, measured time.Duration // measured leaves out the stale intervals
+	latency           hist.Histogram
+	inFlight, overdue int // the latest
+	unrecorded        uint64
+	aboveCeiling      uint64
+	packets, drops    uint64
+	cpu, wait         float64 // seconds
+	events            [pmu.Events]eventTally
+
+	stalled, overloaded, approximate bool
+}
+
+// eventTally keeps the CPU time that a count covers, since an event can be absent for a while.
+type eventTally struct{ count, cpu float64 }
+
+func (t *tally) add(m *policy.Measurement, elapsed time.Duration) {
+	t.elapsed += elapsed
+	t.inFlight, t.overdue = m.InFlight, m.Overdue
+	if m.Stale {
+		return
+	}
+	t.measured += elapsed
+	t.latency.Merge(&m.Latency)
+	t.packets += m.Packets
+	t.drops += m.Drops
+	t.cpu += m.CPU * elapsed.Seconds()
+	t.wait += m.Wait * elapsed.Seconds()
+	t.overloaded = t.overloaded || m.Overloaded
+	t.approximate = t.approximate || m.Approximate
+	for event := range pmu.Events {
+		if count, present := m.Counters.Get(event); present {
+			t.events[event].count += count
+			t.events[event].cpu += m.CPU * elapsed.Seconds()
+		}
+	}
+}
+
+// include adds the tally of another service over the same time.
+func (t *tally) include(other *tally) {
+	t.elapsed, t.measured = max(t.elapsed, other.elapsed), max(t.measured, other.measured)
+	t.latency.Merge(&other.latency)
+	t.inFlight += other.inFlight
+	t.overdue += other.overdue
+	t.unrecorded += other.unrecorded
+	t.aboveCeiling += other.aboveCeiling
+	t.packets += other.packets
+	t.drops += other.drops
+	t.cpu += other.cpu
+	t.wait += other.wait
+	for event, counted := range other.events {
+		t.events[event].count += counted.count
+		t.events[event].cpu += counted.cpu
+	}
+	t.stalled = t.stalled || other.stalled
+	t.overloaded = t.overloaded || other.overloaded
+	t.approximate = t.approximate || other.approximate
+}
+
+// summary fills in all but the service, its state and the reason.
+func (t *tally) summary() Summary {
+	latency := t.latency
+	micros := func(p float64) float64 { return float64(latency.Percentile(p)) / float64(time.Microsecond) }
+	s := Summary{
+		Time: time.Now(), Seconds: t.elapsed.Seconds(), Latency: &latency,
+		Requests: latency.Count(), P50: micros(50), P90: micros(90), P99: micros(99), P999: micros(99.9),
+		InFlight: t.inFlight, Overdue: t.overdue, Unrecorded: t.unrecorded, Packets: t.packets, Drops: t.drops,
+		Stalled: t.stalled, LowerBound: t.overloaded, Approximate: t.approximate, AboveCeiling: t.aboveCeiling,
+	}
+	if t.measured == 0 {
+		return s
+	}
+	seconds := t.measured.Seconds()
+	s.Rate, s.CPU, s.Wait = float64(s.Requests)/seconds, t.cpu/seconds, t.wait/seconds
+
+	var counts pmu.Counts
+	s.Counters = map[string]float64{}
+	for event := range pmu.Events {
+		if counted := t.events[event]; counted.cpu > 0 {
+			count := counted.count * t.cpu / counted.cpu
+			counts.Set(event, count)
+			s.Counters[event.String()] = count
+		}
+	}
+	s.IPC, _ = counts.Ratio(pmu.Instructions, pmu.Cycles)
+	missRatio, _ := counts.Ratio(pmu.CacheMisses, pmu.Instructions)
+	s.MPKI = 1000 * missRatio
+	return s
+}
