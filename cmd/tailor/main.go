@@ -41,6 +41,7 @@ func rootCommand() *cobra.Command {
 	}
 	root.AddCommand(
 		demoCommand(),
+		watchCommand(),
 		benchCommand(),
 	)
 	return root

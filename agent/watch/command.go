@@ -1,0 +1,103 @@
+package watch
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"tailor/agent/discovery"
+	"tailor/agent/monitor"
+	"tailor/internal/cgroupfs"
+)
+
+// grace is how long a command has to save its work between SIGTERM and SIGKILL.
+const grace = 30 * time.Second
+
+// Command starts a program and watches it until ctx ends or its last process does, so that it may
+// daemonise. The total is valid if IsTotal is set, even with an error, which may be the program's own.
+func (w *Watcher) Command(ctx context.Context, argv []string, output io.Writer) (total monitor.Total, err error) {
+	if _, err := exec.LookPath(argv[0]); err != nil {
+		return total, err
+	}
+	scratch, err := w.makeCgroup()
+	if err != nil {
+		return total, err
+	}
+	defer func() { err = errors.Join(err, scratch.Remove()) }()
+	spec := w.spec(scratch.Name)
+	spec.Name = filepath.Base(argv[0])
+	group, err := w.Monitor.Add(spec)
+	if err != nil {
+		return total, err
+	}
+
+	command := scratch.Command(context.WithoutCancel(ctx), argv[0], argv[1:]...)
+	command.Stdin, command.Stdout, command.Stderr = os.Stdin, output, output
+	if err := command.Start(); err != nil {
+		return total, err
+	}
+	exited := make(chan error, 1)
+	go func() { exited <- command.Wait() }()
+	alive := func() bool { return len(exited) == 0 || populated(scratch) }
+
+	total, err = w.follow(ctx, []*monitor.Group{group}, w.Report, alive)
+	if !alive() && ctx.Err() == nil {
+		if failure := <-exited; failure != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", argv[0], failure))
+		}
+		return total, err
+	}
+	_ = command.Process.Signal(syscall.SIGTERM) // it may have ended
+	terminateOthers(scratch, command.Process.Pid)
+	for deadline := time.Now().Add(grace); alive() && time.Now().Before(deadline); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	return total, err
+}
+
+// makeCgroup makes a group below our own, so that the command keeps the limits that it would have had.
+// It exists only in the v2 hierarchy, and no controller is enabled for it.
+func (w *Watcher) makeCgroup() (*cgroupfs.Scratch, error) {
+	own, err := discovery.OfProcess(os.Getpid())
+	if err != nil {
+		return nil, err
+	}
+	dir, err := os.MkdirTemp(filepath.Join(w.Mounts.Unified, own), "tailor-watch-")
+	if err != nil {
+		return nil, fmt.Errorf("make a cgroup for the command: %w", err)
+	}
+	root := w.Mounts.Unified
+	scratch := &cgroupfs.Scratch{
+		Mounts: cgroupfs.Mounts{Unified: root, CPUSet: root, CPU: root},
+		Name:   filepath.Join(own, filepath.Base(dir)),
+	}
+	// A server that drops its privileges may still read its own limits.
+	if err := os.Chmod(dir, 0o755); err != nil {
+		return nil, errors.Join(err, scratch.Remove())
+	}
+	return scratch, nil
+}
+
+func populated(scratch *cgroupfs.Scratch) bool {
+	events, _ := os.ReadFile(filepath.Join(scratch.Dir(), "cgroup.events"))
+	return bytes.Contains(events, []byte("populated 1"))
+}
+
+// terminateOthers reaches the processes that the first one left behind or would not stop itself.
+func terminateOthers(scratch *cgroupfs.Scratch, first int) {
+	processes, _ := os.ReadFile(filepath.Join(scratch.Dir(), "cgroup.procs"))
+	for field := range strings.FieldsSeq(string(processes)) {
+		if pid, _ := strconv.Atoi(field); pid > 0 && pid != first {
+			_ = syscall.Kill(pid, syscall.SIGTERM) // it may have ended
+		}
+	}
+}

@@ -1,0 +1,291 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"golang.org/x/term"
+
+	"tailor/agent/monitor"
+	"tailor/agent/watch"
+)
+
+const (
+	enterScreen = "\x1b[?1049h\x1b[H"
+	leaveScreen = "\x1b[?1049l"
+	clearScreen = "\x1b[H\x1b[J"
+
+	red    = "\x1b[1;31m"
+	yellow = "\x1b[33m"
+	bold   = "\x1b[1m"
+	normal = "\x1b[0m"
+)
+
+// stateStyles gives each state that needs attention its colour, and its meaning where the name is not enough.
+var stateStyles = map[monitor.State]struct{ colour, meaning string }{
+	monitor.Stalled:     {red, "requests waited and none finished; latencies cover only those that did"},
+	monitor.Overloaded:  {red, "clients are queueing out of sight, so latencies are lower bounds"},
+	monitor.Dropping:    {red, ""},
+	monitor.Late:        {red, ""},
+	monitor.Missing:     {red, ""},
+	monitor.Approximate: {yellow, "requests overlap on a connection, so latencies may be too low"},
+	monitor.Incomplete:  {yellow, ""},
+	monitor.Unseen:      {yellow, ""},
+}
+
+// tableView prints for people. On a terminal it redraws one screen; otherwise it adds lines.
+type tableView struct {
+	out                    io.Writer
+	terminal               *os.File // nil unless out is one
+	live, colour           bool
+	pmu, packets, showHist bool
+
+	heading string          // the last that was printed
+	noted   map[string]bool // the notes of the last second
+}
+
+func newTableView(out io.Writer, mayRedraw, pmu, histogram bool) *tableView {
+	v := &tableView{out: out, pmu: pmu, showHist: histogram}
+	if file, ok := out.(*os.File); ok && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb" {
+		v.terminal, v.live, v.colour = file, mayRedraw, os.Getenv("NO_COLOR") == ""
+	}
+	if v.live {
+		fmt.Fprint(out, enterScreen+"measuring...\n")
+	}
+	return v
+}
+
+func (v *tableView) leaveScreen() {
+	if v.live {
+		v.live = false
+		fmt.Fprint(v.out, leaveScreen)
+	}
+}
+
+// size returns the room on the terminal, which is ample when there is none.
+func (v *tableView) size() (width, height int) {
+	if v.terminal != nil {
+		if width, height, err := term.GetSize(int(v.terminal.Fd())); err == nil && width > 0 {
+			return width, height
+		}
+	}
+	return 1000, 1000
+}
+
+func (v *tableView) print(lines []string) error {
+	_, err := fmt.Fprintln(v.out, strings.Join(lines, "\n"))
+	return err
+}
+
+func (v *tableView) second(summaries []monitor.Summary) error {
+	clock := summaries[0].Time.Format(time.TimeOnly)
+	if v.live {
+		_, height := v.size()
+		lines := slices.Concat([]string{clearScreen + clock + "  the last second; Ctrl-C ends with totals", ""},
+			v.table("", summaries), []string{""}, notes(summaries))
+		// Two lines are kept spare for notes that wrap.
+		lines = append(lines, v.histograms(summaries, height-len(lines)-2)...)
+		return v.print(lines[:min(len(lines), max(height-1, 1))])
+	}
+	lines := v.table(clock, summaries)
+	if heading := lines[0]; heading == v.heading {
+		lines = lines[1:]
+	} else {
+		v.heading = heading
+	}
+	before := v.noted
+	v.noted = map[string]bool{}
+	for _, note := range notes(summaries) {
+		if v.noted[note] = true; !before[note] {
+			lines = append(lines, note)
+		}
+	}
+	return v.print(lines)
+}
+
+func (v *tableView) total(total monitor.Total) error {
+	v.leaveScreen()
+	summaries := total.Services
+	if summaries == nil {
+		summaries = []monitor.Summary{total.Summary}
+	}
+	title := fmt.Sprintf("%d requests in %.1f s; STATE is the worst that was seen", total.Requests, total.Seconds)
+	return v.print(slices.Concat([]string{"", title}, v.table("", summaries), notes(summaries),
+		v.histograms(summaries, len(summaries)*histogramRows)))
+}
+
+func (v *tableView) list(servers []watch.Server, _ monitor.Total) error {
+	if len(servers) == 0 {
+		return v.print([]string{"No cgroup here listens on TCP. `tailor watch -- COMMAND` starts a server and watches it."})
+	}
+	summaries := make([]monitor.Summary, len(servers))
+	for i, server := range servers {
+		summaries[i] = server.Summary
+	}
+	// Names are printed whole, since they are there to be copied.
+	rows := [][]string{{"CGROUP", "STATE", "PORTS", "REQ/S", "P50", "P99", "CPU"}}
+	for _, s := range servers {
+		rows = append(rows, []string{
+			printable(s.Service), string(s.State), monitor.PortList(s.Ports), amount(s.Rate),
+			latencyCell(s.Summary, s.P50), latencyCell(s.Summary, s.P99), fmt.Sprintf("%.2f", s.CPU),
+		})
+	}
+	widths := make([]int, len(rows[0]))
+	return v.print(slices.Concat(v.paint(align(rows, widths, 3), summaries), v.histograms(summaries, len(summaries)*histogramRows)))
+}
+
+// table returns a heading and a line for each service, which begins with the clock if one is given.
+func (v *tableView) table(clock string, summaries []monitor.Summary) []string {
+	v.packets = v.packets || slices.ContainsFunc(summaries, func(s monitor.Summary) bool { return s.Packets > 0 })
+	rows := [][]string{{"SERVICE", "STATE", "REQ/S", "P50", "P90", "P99", "P99.9", "OPEN", "CPU", "WAIT"}}
+	// These are wide enough that columns seldom move from one second to the next.
+	widths := []int{0, 11, 5, 7, 7, 7, 7, 4, 5, 5}
+	if v.pmu {
+		rows[0], widths = append(rows[0], "IPC", "MPKI"), append(widths, 4, 5)
+	}
+	if v.packets {
+		rows[0], widths = append(rows[0], "PKT/S", "LOST"), append(widths, 5, 6)
+	}
+	room, _ := v.size()
+	room -= len(clock) + 1
+	for _, width := range widths {
+		room -= width + 1
+	}
+	for _, s := range summaries {
+		rows = append(rows, v.row(s, max(room+1, len("SERVICE"))))
+	}
+	lines := align(rows, widths, 2)
+	if clock != "" {
+		lines[0] = fmt.Sprintf("%-*s %s", len(clock), "TIME", lines[0])
+		for i := 1; i < len(lines); i++ {
+			lines[i] = clock + " " + lines[i]
+		}
+	}
+	return v.paint(lines, summaries)
+}
+
+func (v *tableView) row(s monitor.Summary, nameWidth int) []string {
+	name := []rune(printable(s.Service))
+	if len(name) > nameWidth { // the end of a path says most
+		name = append([]rune("…"), name[len(name)-nameWidth+1:]...)
+	}
+	cell := func(present bool, text string) string {
+		if !present || s.State == monitor.Missing {
+			return "-"
+		}
+		return text
+	}
+	row := []string{
+		string(name), string(s.State), cell(true, amount(s.Rate)),
+		latencyCell(s, s.P50), latencyCell(s, s.P90), latencyCell(s, s.P99), latencyCell(s, s.P999),
+		cell(true, amount(float64(s.InFlight))), cell(true, fmt.Sprintf("%.2f", s.CPU)), cell(true, fmt.Sprintf("%.2f", s.Wait)),
+	}
+	if v.pmu {
+		row = append(row, cell(s.IPC > 0, fmt.Sprintf("%.2f", s.IPC)), cell(s.MPKI > 0, fmt.Sprintf("%.1f", s.MPKI)))
+	}
+	if v.packets {
+		row = append(row, cell(true, amount(float64(s.Packets)/s.Seconds)),
+			cell(s.Packets > 0, fmt.Sprintf("%.2f%%", 100*float64(s.Drops)/float64(s.Packets))))
+	}
+	return row
+}
+
+// align pads cells to at least the given widths: the first few to the left, the others to the right.
+func align(rows [][]string, widths []int, leftAligned int) []string {
+	for _, row := range rows {
+		for i, cell := range row {
+			widths[i] = max(widths[i], utf8.RuneCountInString(cell))
+		}
+	}
+	lines := make([]string, len(rows))
+	for line, row := range rows {
+		for i, cell := range row {
+			if i < leftAligned {
+				row[i] = fmt.Sprintf("%-*s", widths[i], cell)
+			} else {
+				row[i] = fmt.Sprintf("%*s", widths[i], cell)
+			}
+		}
+		lines[line] = strings.Join(row, " ")
+	}
+	return lines
+}
+
+// paint colours a heading and the services' lines below it.
+func (v *tableView) paint(lines []string, summaries []monitor.Summary) []string {
+	if !v.colour {
+		return lines
+	}
+	lines[0] = bold + lines[0] + normal
+	for i, s := range summaries {
+		if style, styled := stateStyles[s.State]; styled {
+			lines[i+1] = style.colour + lines[i+1] + normal
+		}
+	}
+	return lines
+}
+
+// notes says what the table's figures leave out.
+func notes(summaries []monitor.Summary) (lines []string) {
+	for _, s := range summaries {
+		note := func(applies bool, text string) {
+			if applies && text != "" {
+				lines = append(lines, printable(s.Service+": "+text))
+			}
+		}
+		note(s.Stalled, stateStyles[monitor.Stalled].meaning)
+		note(s.LowerBound, stateStyles[monitor.Overloaded].meaning)
+		note(s.Approximate, stateStyles[monitor.Approximate].meaning)
+		note(s.Unrecorded > 0, fmt.Sprintf("%d requests could not be recorded", s.Unrecorded))
+		note(s.AboveCeiling > 0, fmt.Sprintf("%d requests above the ceiling are left out", s.AboveCeiling))
+		note(true, s.Reason)
+	}
+	return lines
+}
+
+// latencyCell marks a figure that may be too low.
+func latencyCell(s monitor.Summary, micros float64) string {
+	text := shortDuration(time.Duration(micros * float64(time.Microsecond)))
+	switch {
+	case s.Requests == 0:
+		return "-"
+	case s.LowerBound, s.Stalled && s.InFlight > 0:
+		return ">" + text
+	case s.Approximate:
+		return "~" + text
+	}
+	return text
+}
+
+// shortDuration and amount write three significant digits.
+func shortDuration(d time.Duration) string {
+	return scaled(float64(d), "ns", "µs", "ms", "s")
+}
+
+func amount(n float64) string { return scaled(n, "", "k", "M", "G") }
+
+func scaled(n float64, units ...string) string {
+	for n >= 999.5 && len(units) > 1 {
+		n, units = n/1000, units[1:]
+	}
+	if n < 1 {
+		return strconv.FormatFloat(float64(int(n*100+0.5))/100, 'f', -1, 64) + units[0]
+	}
+	return strconv.FormatFloat(n, 'g', 3, 64) + units[0]
+}
+
+// printable keeps control characters in a name from reaching the terminal.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if !strconv.IsPrint(r) {
+			return '?'
+		}
+		return r
+	}, text)
+}
