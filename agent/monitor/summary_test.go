@@ -1,0 +1,68 @@
+package monitor
+
+import (
+	"math"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"tailor/internal/pmu"
+	"tailor/policy"
+)
+
+func TestTroubleNeverLooksHealthy(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		target := policy.Target{Percentile: 99, Latency: time.Millisecond}
+		var sum tally
+		trouble, busy := false, true
+		for range rapid.IntRange(1, 10).Draw(t, "intervals") {
+			m := policy.Measurement{
+				Overloaded:  rapid.IntRange(0, 9).Draw(t, "overloaded") == 9,
+				Approximate: rapid.IntRange(0, 9).Draw(t, "approximate") == 9,
+				CPU:         rapid.Float64Range(0, 2).Draw(t, "cpu"),
+			}
+			for range rapid.IntRange(0, 3).Draw(t, "requests") {
+				latency := rapid.SampledFrom([]time.Duration{time.Microsecond, time.Second}).Draw(t, "latency")
+				m.Latency.Add(latency)
+				trouble = trouble || latency > target.Latency
+			}
+			trouble, busy = trouble || m.Overloaded || m.Approximate, busy && m.CPU > 2*busyCores
+			sum.add(&m, 100*time.Millisecond)
+		}
+		summary := sum.summary()
+		summary.judge(target, visibility{})
+		healthy := summary.State == OK || summary.State == Idle
+		if trouble && healthy || busy && summary.State == Idle || !trouble && summary.Requests > 0 && !healthy {
+			t.Fatalf("trouble %v, busy %v, and the summary is %+v", trouble, busy, summary)
+		}
+	})
+}
+
+func TestAnEventThatIsSometimesAbsentKeepsItsRatio(t *testing.T) {
+	var sum tally
+	m := policy.Measurement{CPU: 1}
+	m.Counters.Set(pmu.Cycles, 1000)
+	sum.add(&m, time.Second)
+	m.Counters.Set(pmu.Instructions, 2000)
+	sum.add(&m, time.Second)
+	summary := sum.summary()
+	if _, present := summary.Counters["cache_misses"]; present || math.Abs(summary.IPC-2) > 1e-9 {
+		t.Errorf("the summary is %+v", summary)
+	}
+}
+
+func TestOnlyAReplyEndsALastingStall(t *testing.T) {
+	var g Group
+	waiting, gone := policy.Measurement{InFlight: 1}, policy.Measurement{}
+	if !g.stall(&waiting, true, time.Second) || g.stall(&gone, true, time.Second) {
+		t.Error("a short stall should last as long as its request")
+	}
+	if !g.stall(&waiting, true, lastingStall) || !g.stall(&gone, true, time.Second) {
+		t.Error("a lasting stall should outlive its request")
+	}
+	gone.Latency.Add(time.Millisecond)
+	if g.stall(&gone, false, time.Second) {
+		t.Error("a reply should end it")
+	}
+}

@@ -1,0 +1,203 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"tailor/agent/monitor"
+	"tailor/internal/hist"
+	"tailor/internal/testenv"
+)
+
+// watchObject is any line of `watch --json`.
+type watchObject struct {
+	monitor.Total
+	Ports []int `json:"ports"`
+}
+
+// watchJSON runs the command, and interrupts it when enough says so.
+func watchJSON(t *testing.T, enough func(watchObject) bool, args ...string) (objects []watchObject, status int) {
+	t.Helper()
+	ctx, interrupt := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer interrupt()
+	reader, writer := io.Pipe()
+	// A file, unlike a buffer, can be shared with a command that daemonises.
+	stderr, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer stderr.Close()
+	go func() {
+		status = execute(ctx, append([]string{"watch", "--json"}, args...), writer, stderr)
+		writer.Close()
+	}()
+	for decoder := json.NewDecoder(reader); decoder.More(); {
+		var object watchObject
+		if err := decoder.Decode(&object); err != nil {
+			t.Fatal(err)
+		}
+		if objects = append(objects, object); enough != nil && enough(object) {
+			interrupt()
+		}
+	}
+	if len(objects) == 0 || !objects[len(objects)-1].IsTotal {
+		complaint, _ := os.ReadFile(stderr.Name())
+		t.Fatalf("no total at the end of %+v: %s", objects, complaint)
+	}
+	return objects, status
+}
+
+func redisArguments(t *testing.T) (port int, args []string) {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	port = listener.Addr().(*net.TCPAddr).Port
+	return port, []string{testenv.Program(t, "redis-server"), "--bind", "127.0.0.1", "--port", fmt.Sprint(port), "--save", "", "--dir", t.TempDir()}
+}
+
+// pingRedis waits for the server, and then sends requests until it has sent enough or ctx ends.
+func pingRedis(ctx context.Context, port, requests int) error {
+	conn, err := net.Dial("tcp", fmt.Sprint("127.0.0.1:", port))
+	for deadline := time.Now().Add(time.Minute); err != nil && time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
+		conn, err = net.Dial("tcp", fmt.Sprint("127.0.0.1:", port))
+	}
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	for ; requests > 0 && err == nil && ctx.Err() == nil; requests-- {
+		if _, err = io.WriteString(conn, "PING\r\n"); err == nil {
+			_, err = io.ReadFull(conn, make([]byte, len("+PONG\r\n")))
+		}
+		time.Sleep(time.Millisecond)
+	}
+	return err
+}
+
+func TestWatchACommandUntilInterrupted(t *testing.T) {
+	testenv.Root(t)
+	port, redis := redisArguments(t)
+	pidFile := filepath.Join(t.TempDir(), "pid")
+	pinged := make(chan error, 1)
+	go func() { pinged <- pingRedis(t.Context(), port, 100) }()
+	var cgroups []byte
+	objects, status := watchJSON(t, func(o watchObject) bool {
+		if pid, err := os.ReadFile(pidFile); err == nil && cgroups == nil {
+			cgroups, _ = os.ReadFile(fmt.Sprintf("/proc/%s/cgroup", bytes.TrimSpace(pid)))
+		}
+		return len(pinged) > 0 && cgroups != nil
+	}, append(append([]string{"--"}, redis...), "--daemonize", "yes", "--pidfile", pidFile)...)
+
+	total := objects[len(objects)-1]
+	if err := <-pinged; err != nil || status != 0 || total.Requests != 100 || total.P50 <= 0 || total.P99 < total.P50 || total.CPU <= 0 {
+		t.Errorf("status %d, %v, and the total of 100 requests is %+v", status, err, total)
+	}
+	if _, err := os.Stat(pidFile); err == nil {
+		t.Error("the server did not get to tidy up")
+	}
+	_, own, _ := strings.Cut(string(cgroups), "0::")
+	dir := filepath.Join(testenv.Scratch(t).Unified, strings.TrimSpace(own))
+	if _, err := os.Stat(dir); err == nil || !strings.Contains(own, "tailor-watch-") {
+		t.Errorf("the server's cgroup was %q, and should be gone", own)
+	}
+}
+
+func TestWatchReportsACommandsFailureAfterItsTotal(t *testing.T) {
+	testenv.Root(t)
+	if _, status := watchJSON(t, nil, "--", "sh", "-c", "echo not JSON; exit 3"); status == 0 {
+		t.Error("the status is 0")
+	}
+}
+
+func TestWatchListsServersBusiestFirst(t *testing.T) {
+	parent := testenv.Scratch(t)
+	testenv.Child(t, parent, "empty")
+	ports := map[string]int{}
+	for _, name := range []string{"a-quiet", "b-busy"} {
+		port, redis := redisArguments(t)
+		ports[name] = port
+		command := testenv.Child(t, parent, name).Command(t.Context(), redis[0], redis[1:]...)
+		if err := command.Start(); err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { _ = command.Wait() }) // it was killed
+		if err := pingRedis(t.Context(), port, 1); err != nil {
+			t.Fatal(err)
+		}
+	}
+	go func() { _ = pingRedis(t.Context(), ports["b-busy"], 1e6) }() // it ends with the server
+
+	objects, _ := watchJSON(t, nil, "--under", parent.Name)
+	if len(objects) != 3 || objects[0].Service != parent.Name+"/b-busy" || objects[0].Rate == 0 ||
+		fmt.Sprint(objects[1].Ports) != fmt.Sprint([]int{ports["a-quiet"]}) || objects[1].Requests != 0 {
+		t.Errorf("the list is %+v", objects)
+	}
+	objects, _ = watchJSON(t, nil, "--for", "1s", "--ignore-port", fmt.Sprint(ports["b-busy"]), parent.Name+"/b-busy", parent.Dir()+"/a-quiet")
+	if total := objects[len(objects)-1]; total.Requests != 0 || len(total.Services) != 2 || total.Seconds < 0.9 {
+		t.Errorf("with the busy port left out, the total is %+v", total)
+	}
+}
+
+func TestWatchRefusesBadArguments(t *testing.T) {
+	for args, want := range map[string]string{
+		"--":                              "no command",
+		"a -- b":                          "not both",
+		"--under a b":                     "--under",
+		"--dpdk s":                        "one application",
+		"--for -1s a":                     "negative",
+		"--for 5 a":                       "missing unit",
+		"--port 65536 a":                  "65535",
+		"--percentile NaN a":              "--percentile",
+		"--target 5ms --ceiling 1ms a":    "--ceiling",
+		"--ignore-port 0 -- redis-server": "65535",
+	} {
+		var stdout, stderr bytes.Buffer
+		status := execute(t.Context(), strings.Fields("watch "+args), &stdout, &stderr)
+		if status == 0 || stdout.Len() > 0 || !strings.Contains(stderr.String(), want) {
+			t.Errorf("watch %s: status %d, %q; want an error with %q", args, status, stderr.String(), want)
+		}
+	}
+}
+
+func TestWatchTableMarksWhatCannotBeTrusted(t *testing.T) {
+	var latency hist.Histogram
+	latency.AddBucket(hist.Index(time.Millisecond), 100_000)
+	latency.Add(time.Second)
+	base := monitor.Summary{Seconds: 1, Requests: 100_001, Rate: 100_001, P50: 1000, P90: 1000, P99: 999.7, P999: 12_345, Latency: &latency}
+	overloaded, approximate := base, base
+	overloaded.Service, overloaded.State, overloaded.LowerBound = "web", monitor.Overloaded, true
+	approximate.Service, approximate.State, approximate.Approximate, approximate.Unrecorded = "a\x1b[2Jb", monitor.Approximate, true, 7
+	stalled := monitor.Summary{Service: "db", Seconds: 1, State: monitor.Stalled, Stalled: true, InFlight: 12}
+
+	var out bytes.Buffer
+	view := newTableView(&out, true, true, true)
+	if err := view.total(monitor.Total{Services: []monitor.Summary{overloaded, approximate, stalled}}); err != nil {
+		t.Fatal(err)
+	}
+	text := strings.Join(strings.Fields(out.String()), " ")
+	for _, want := range []string{
+		"web overloaded 100k >1ms >1ms >1ms >12.3ms 0 0.00 0.00 - -",
+		"a?[2Jb approximate 100k ~1ms",
+		"db stalled 0 - - - - 12",
+		"lower bounds", "7 requests could not be recorded", "< 1.07s ▏ 1 100.000%",
+	} {
+		if !strings.Contains(text, want) {
+			t.Errorf("no %q in\n%s", want, &out)
+		}
+	}
+	if strings.Contains(text, "\x1b") {
+		t.Errorf("escape codes in piped output: %q", text)
+	}
+}
