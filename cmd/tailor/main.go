@@ -42,6 +42,7 @@ func rootCommand() *cobra.Command {
 	root.AddCommand(
 		demoCommand(),
 		watchCommand(),
+		runCommand(), statusCommand(), restoreCommand(), pauseCommand(), resumeCommand(),
 		benchCommand(),
 	)
 	return root

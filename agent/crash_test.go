@@ -1,0 +1,229 @@
+package agent
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+
+	"tailor/agent/cgroup"
+	"tailor/agent/config"
+	"tailor/agent/journal"
+	"tailor/agent/status"
+	"tailor/agent/topology"
+	"tailor/internal/cgroupfs"
+	"tailor/internal/testenv"
+	"tailor/policy"
+)
+
+// TestMain turns the test binary into a process that can be killed, when it is started as one.
+func TestMain(m *testing.M) {
+	roles := map[string]func(*config.Config, cgroupfs.Mounts) error{"agent": runRestless, "writer": writeForever}
+	if len(os.Args) != 3 || roles[os.Args[1]] == nil {
+		// The tests spend their time waiting for seconds to pass.
+		if !testenv.Emulated() {
+			_ = flag.Set("test.parallel", "6")
+		}
+		os.Exit(m.Run())
+	}
+	mounts, findErr := cgroupfs.Find()
+	cfg, err := config.Load(os.Args[2], nil, mounts)
+	if err = errors.Join(findErr, err); err == nil {
+		err = roles[os.Args[1]](cfg, mounts)
+	}
+	fmt.Fprintln(os.Stderr, err)
+	os.Exit(1)
+}
+
+// runRestless is a whole agent whose policy changes its mind at every step.
+func runRestless(cfg *config.Config, _ cgroupfs.Mounts) error {
+	log := slog.New(slog.NewTextHandler(os.Stderr, nil))
+	if err := RaisePriority(); err != nil {
+		log.Warn(err.Error())
+	}
+	s := new(script)
+	s.observe = func(obs *policy.Observation) { s.cores.Store(1 + s.cores.Load()%int64(obs.Cores)) }
+	_, err := Run(context.Background(), Options{
+		Config: func(cgroupfs.Mounts) (*config.Config, error) { return cfg, nil },
+		Policy: s.maker, Log: log, Each: func(*status.Status) { fmt.Println() },
+	})
+	return err
+}
+
+// writeForever does all that an agent does to the journal and the cgroups, without a pause, so that a
+// kill is likely to land inside a write. It leaves out BPF, whose loading would take all the time.
+func writeForever(cfg *config.Config, mounts cgroupfs.Mounts) error {
+	fmt.Println()
+	s, err := openState(cfg.StateDir, mounts)
+	if err != nil {
+		return err
+	}
+	_, err = s.recover(slog.New(slog.DiscardHandler))
+	names, resolveErr := cfg.Resolve(nil)
+	wanted, _ := layout(cfg, names, mounts)
+	manager := cgroup.NewManager(mounts, s.journal.Save)
+	for err = errors.Join(err, resolveErr); err == nil; {
+		if _, err = manager.Sync(wanted); err != nil {
+			break
+		}
+		for range 10 {
+			for _, name := range []string{names.Services[0], names.Batch[0]} {
+				group := manager.Group(name)
+				err = errors.Join(err, group.SetCPUs(topology.CPUs(rand.IntN(group.Allowed.Count()))), manager.SetYield(rand.IntN(4) > 0))
+			}
+		}
+		err = errors.Join(err, manager.Release(), s.journal.Clear())
+	}
+	return err
+}
+
+// victim is the test binary in one of TestMain's roles. It prints a line once it is under way.
+func (r *rig) victim(role string, wrapper ...string) (cmd *exec.Cmd, underWay bool) {
+	r.Helper()
+	self, err := os.Executable()
+	r.must(err)
+	wrapper = append(wrapper, self, role, r.config)
+	cmd = exec.CommandContext(r.Context(), wrapper[0], wrapper[1:]...)
+	cmd.Stderr = &r.log
+	output, err := cmd.StdoutPipe()
+	r.must(errors.Join(err, cmd.Start()))
+	r.Cleanup(func() { _ = cmd.Wait() })
+	return cmd, bufio.NewScanner(output).Scan()
+}
+
+func (r *rig) kill(cmd *exec.Cmd) {
+	r.Helper()
+	r.must(cmd.Process.Kill())
+	if err := cmd.Wait(); cmd.ProcessState.Exited() {
+		r.must(fmt.Errorf("it ended before it was killed: %w", err))
+	}
+}
+
+func (r *rig) restore() {
+	r.Helper()
+	_, err := Restore(r.stateDir, r.logger())
+	r.must(err)
+}
+
+func TestNothingIsLostInTwoHundredKills(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, exclusive)
+	job, pinned := testenv.Child(t, r.batch, "job"), testenv.Child(t, r.batch, "pinned")
+	r.write(pinned.CPUSetFile("cpuset.cpus"), "1")
+	r.write(r.weightFile(r.batch), "300")
+	r.populate(r.service)
+	r.populate(job)
+	r.populate(pinned)
+	original := r.files(job, pinned)
+
+	random, dirty := rand.New(rand.NewPCG(1, 2)), 0
+	for kill := range 200 {
+		cmd, _ := r.victim("writer")
+		// Some kills come during the start. The others wait for a change, however slow the machine is.
+		if kill%4 > 0 {
+			r.until("it changes something", func() bool { return r.files(job, pinned) != original })
+		}
+		time.Sleep(time.Duration(random.Int64N(int64(5 * time.Millisecond))))
+		r.kill(cmd)
+		if r.files(job, pinned) != original {
+			dirty++
+		}
+		// Otherwise the next start has to do it, and may itself be killed while it does.
+		if random.IntN(2) == 0 {
+			r.restore()
+			r.wantFiles(original, job, pinned)
+		}
+	}
+	r.restore()
+	r.wantFiles(original, job, pinned)
+	if t.Logf("%d kills left something to restore", dirty); dirty == 0 {
+		t.Error("so the test proves nothing")
+	}
+}
+
+func (r *rig) programs() (count int) {
+	dir, err := os.Open(r.service.Dir())
+	r.must(err)
+	defer dir.Close()
+	for _, hook := range []ebpf.AttachType{ebpf.AttachCGroupInetIngress, ebpf.AttachCGroupInetEgress} {
+		attached, err := link.QueryPrograms(link.QueryOptions{Target: int(dir.Fd()), Attach: hook})
+		r.must(err)
+		count += len(attached.Programs)
+	}
+	return count
+}
+
+func TestAKilledAgentLeavesNoProgramAndTheNextStartRestores(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, exclusive)
+	original := r.files()
+	cmd, _ := r.victim("agent")
+	r.until("it is in control", func() bool { return r.idle() && r.programs() > 0 })
+	r.kill(cmd)
+	r.until("the programs are gone", func() bool { return r.programs() == 0 })
+	if _, err := Status(t.Context(), r.stateDir); !errors.Is(err, ErrNotRunning) || !strings.Contains(err.Error(), "tailor restore") {
+		t.Errorf("status gives %v", err)
+	}
+	r.start()
+	r.untilSplit()
+	r.must(r.stop())
+	r.wantFiles(original)
+}
+
+func TestDamagedAndStaleJournals(t *testing.T) {
+	r := newRig(t, exclusive)
+	original, path := r.files(), filepath.Join(r.stateDir, "journal")
+	s, err := openState(r.stateDir, r.top.Mounts)
+	r.must(err)
+	manager := cgroup.NewManager(r.top.Mounts, s.journal.Save)
+	_, err = manager.Sync(cgroup.Layout{Services: []cgroup.Service{{Name: r.service.Name, Confine: true}}, Batch: []string{r.batch.Name}, IdleClass: true})
+	r.must(errors.Join(err, manager.Group(r.service.Name).SetCPUs(topology.CPUs(0)), manager.SetYield(true)))
+	s.close()
+	changed, whole := r.files(), read(path)
+
+	const otherBoot = "53e3f171 tailor journal 1 boot another entries 4\n"
+	_, entries, _ := strings.Cut(whole, "\n")
+	r.write(path, otherBoot+entries+"\n")
+	r.restore()
+	r.wantFiles(changed)
+	r.untilLogged("before the last boot")
+
+	r.write(path, whole[:len(whole)-10])
+	if _, err := Restore(r.stateDir, r.logger()); !errors.Is(err, journal.ErrDamaged) || !strings.Contains(err.Error(), "3 of its 4 entries") {
+		t.Errorf("a torn journal gives %v", err)
+	}
+	r.wantFiles(original)
+	r.restore()
+}
+
+func TestTheDocumentedCapabilitiesAreEnoughAndAMissingOneIsNamed(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, exclusive)
+	setpriv := testenv.Program(t, "setpriv")
+	const documented = "-all,+bpf,+perfmon,+net_admin,+sys_nice"
+	for _, missing := range []string{"bpf", "perfmon", "net_admin"} {
+		if cmd, underWay := r.victim("agent", setpriv, "--bounding-set", documented+",-"+missing); underWay || cmd.Wait() == nil {
+			t.Fatalf("it runs without %s", missing)
+		}
+		r.untilLogged("CAP_" + strings.ToUpper(missing))
+	}
+	original := r.files()
+	cmd, _ := r.victim("agent", setpriv, "--bounding-set", documented+",-sys_nice")
+	r.until("it is in control", func() bool { return r.idle() && r.cpus(r.service) != r.all })
+	r.untilLogged("needs CAP_SYS_NICE")
+	r.kill(cmd)
+	r.restore()
+	r.wantFiles(original)
+}

@@ -1,0 +1,282 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"time"
+
+	"tailor/agent/cgroup"
+	"tailor/agent/config"
+	"tailor/agent/control"
+	"tailor/agent/journal"
+	"tailor/agent/monitor"
+)
+
+// loop owns everything that is measured or changed.
+type loop struct {
+	*agent
+	config    *config.Config
+	newPolicy PolicyMaker
+	paused    bool
+	refused   error // why the last reload was, until one succeeds
+
+	host       *host
+	units      units
+	cpus       cpus
+	plan       control.Plan
+	controller *control.Controller // nil while there is nothing to control
+	endpoints  endpoints
+
+	// A tick is a step, or an equal part of one that is longer than a second.
+	ticker              *time.Ticker
+	tickEvery           time.Duration
+	ticksPerStep, ticks int
+	nextUpkeep          time.Time
+	controlled, idle    int // seconds in control, and those with nothing reserved
+}
+
+type alarm struct {
+	group  *monitor.Group
+	raised time.Time
+}
+
+// request asks the loop to pause or resume.
+type request struct {
+	pause bool
+	done  chan error
+}
+
+func newLoop(a *agent, cfg *config.Config) (*loop, error) {
+	l := &loop{agent: a, units: units{mounts: a.mounts}, ticker: time.NewTicker(time.Second)}
+	if err := l.adopt(cfg); err != nil {
+		return nil, err
+	}
+	var save func([]journal.Entry) error
+	if a.state != nil {
+		save, l.paused = a.state.journal.Save, a.state.paused()
+	}
+	measurer, err := monitor.Open(a.Log)
+	if err != nil {
+		return nil, err
+	}
+	l.host = &host{agent: a, monitor: measurer, cgroups: cgroup.NewManager(a.mounts, save), observed: time.Now()}
+	if !measurer.HasPMU() {
+		a.Log.Info("this host has no PMU: going by latency, CPU time and run-queue wait, without hardware counters")
+	}
+	if l.paused {
+		a.Log.Warn("control is paused: run `tailor resume` to take it up again")
+	}
+	a.board.start()
+	l.pace()
+	if err = l.sync(); err == nil {
+		err = l.endpoints.openSocket(a)
+	}
+	if err != nil {
+		return nil, errors.Join(err, l.close())
+	}
+	l.endpoints.listen(a, l.config.Listen)
+	l.publish()
+	return l, nil
+}
+
+// adopt puts a config in force, unless it is unfit for this host.
+func (l *loop) adopt(cfg *config.Config) error {
+	if l.config != nil && cfg.StateDir != l.config.StateDir {
+		return errors.New("state_dir: it cannot change while the agent runs: restart the agent")
+	}
+	if err := l.cpus.check(cfg); err != nil {
+		return err
+	}
+	if _, err := l.units.resolve(cfg); err != nil {
+		return err
+	}
+	newPolicy, err := l.Policy(cfg)
+	if err == nil {
+		l.config, l.newPolicy, l.plan = cfg, newPolicy, control.Plan{}
+	}
+	return err
+}
+
+func (l *loop) run(ctx context.Context) (err error) {
+	defer func() {
+		if failure := recover(); failure != nil {
+			err = fmt.Errorf("the control loop failed: %v\n%s", failure, debug.Stack())
+		}
+		err = errors.Join(err, l.close())
+	}()
+	alarms := make(chan alarm, 64)
+	go forwardAlarms(l.host.monitor, alarms)
+	l.ticker.Reset(l.tickEvery)
+	l.nextUpkeep = time.Now().Add(time.Second)
+	for {
+		l.beats.Add(1)
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-l.ticker.C:
+			l.tick()
+		case raised := <-alarms:
+			l.alarm(raised)
+		case <-l.Reload:
+			l.reload()
+		case r := <-l.requests:
+			r.done <- l.setPaused(r.pause)
+		}
+	}
+}
+
+func forwardAlarms(from *monitor.Monitor, to chan<- alarm) {
+	for {
+		group, raised, err := from.WaitAlarm()
+		if err != nil {
+			return
+		}
+		select {
+		case to <- alarm{group, raised}:
+		default: // the next step sees the same lateness
+		}
+	}
+}
+
+// pace sets the ticker for the controller's interval.
+func (l *loop) pace() {
+	interval := time.Second
+	if l.controller != nil {
+		interval = cmp.Or(l.config.Interval, l.controller.Interval())
+	}
+	l.ticksPerStep = int((interval + time.Second - 1) / time.Second)
+	if every := interval / time.Duration(l.ticksPerStep); every != l.tickEvery {
+		l.tickEvery = every
+		l.ticker.Reset(every)
+	}
+}
+
+func (l *loop) tick() {
+	switch l.ticks++; {
+	case l.controller == nil:
+		l.host.measure(nil)
+	case l.ticks%l.ticksPerStep != 0:
+		l.host.carry()
+	default:
+		l.step()
+	}
+	// Upkeep shares a step's wake-up, which is most of the cost of either.
+	if now := time.Now(); now.Add(l.tickEvery / 2).After(l.nextUpkeep) {
+		if l.nextUpkeep = l.nextUpkeep.Add(time.Second); l.nextUpkeep.Before(now) {
+			l.nextUpkeep = now.Add(time.Second)
+		}
+		l.upkeep()
+	}
+}
+
+func (l *loop) step() {
+	began := time.Now()
+	err := l.controller.Step()
+	report := l.controller.Report()
+	l.mend(err)
+	l.board.countStep(report, time.Since(began))
+}
+
+func (l *loop) alarm(a alarm) {
+	for i, s := range l.host.planned {
+		if s.measured == a.group {
+			err := l.controller.Alarm(i)
+			report := l.controller.Report()
+			l.mend(err)
+			l.board.countAlarm(report, time.Since(a.raised))
+			return
+		}
+	}
+}
+
+// mend deals with a step that failed.
+func (l *loop) mend(err error) {
+	switch {
+	case err == nil:
+	case l.host.applyErr == nil:
+		l.faults.note(policyFault, "", fmt.Errorf("%w; the services have everything until it recovers", err))
+	case cgroup.Outdated(l.host.applyErr):
+		l.resync()
+	default:
+		l.faults.note(applyFault, "", err)
+	}
+}
+
+func (l *loop) upkeep() {
+	l.resync()
+	l.watchRestarts()
+	l.endpoints.listen(l.agent, l.config.Listen)
+	l.faults.note(configFault, "", l.refused)
+	l.summarise()
+	l.publish()
+	select {
+	case l.seconds <- struct{}{}:
+	default:
+	}
+}
+
+// resync catches up with the host. If that fails it lets go of everything, until a later one succeeds.
+func (l *loop) resync() {
+	if err := l.sync(); err != nil {
+		err = fmt.Errorf("%w; only measuring until that is mended", err)
+		l.faults.note(controlFault, "", errors.Join(err, l.release()))
+	}
+}
+
+func (l *loop) reload() {
+	cfg, err := l.Config(l.mounts)
+	if err == nil {
+		err = l.adopt(cfg)
+	}
+	l.faults.forget(configFault, "")
+	if err != nil {
+		l.refused = fmt.Errorf("the old config stays in force: %w", err)
+		l.faults.note(configFault, "", l.refused)
+		return
+	}
+	l.refused = nil
+	l.resync()
+	l.publish()
+	l.Log.Info("reloaded the config")
+}
+
+func (l *loop) setPaused(paused bool) error {
+	defer l.publish()
+	l.paused = paused
+	// A full disk must not stand between an operator and the original values.
+	err := l.state.setPaused(paused)
+	if paused {
+		l.Log.Info("paused: the original values are going back, and measuring goes on")
+		return errors.Join(l.release(), err)
+	}
+	l.Log.Info("resumed")
+	if syncErr := l.sync(); syncErr != nil {
+		return errors.Join(syncErr, l.release())
+	}
+	return err
+}
+
+// release gives up control and puts the original values back.
+func (l *loop) release() error {
+	l.controller, l.plan = nil, control.Plan{}
+	l.pace()
+	if err := l.host.release(); err != nil {
+		return fmt.Errorf("restore the original values: %w: the journal is kept for `tailor restore`", err)
+	}
+	if l.state == nil {
+		return nil
+	}
+	return l.state.journal.Clear()
+}
+
+func (l *loop) close() error {
+	err := l.release()
+	l.ticker.Stop()
+	l.endpoints.close()
+	// Unloading waits for the kernel, which is slow but not stuck.
+	l.beats.Add(1)
+	return errors.Join(err, l.host.monitor.Close())
+}

@@ -1,0 +1,31 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"tailor/agent/config"
+	"tailor/policy"
+	"tailor/policy/catalog"
+	"tailor/policy/rules"
+)
+
+// PolicyMaker makes a fresh policy, which each new list of services needs.
+type PolicyMaker func() (policy.Policy, error)
+
+// NamedPolicy returns the maker of the policy that a config names.
+func NamedPolicy(cfg *config.Config) (PolicyMaker, error) {
+	options := catalog.Options{Seed: uint64(time.Now().UnixNano()), Interval: cfg.Interval}
+	switch cfg.Policy {
+	case "static":
+		// It asks for nothing, so each service gets its minimum.
+		return func() (policy.Policy, error) { return rules.Fixed{}, nil }, nil
+	case "oracle":
+		return nil, errors.New("policy: oracle has to know the future: use it in `tailor sim`")
+	}
+	if _, err := catalog.New(cfg.Policy, options); err != nil {
+		return nil, fmt.Errorf("policy: %w", err)
+	}
+	return func() (policy.Policy, error) { return catalog.New(cfg.Policy, options) }, nil
+}

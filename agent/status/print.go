@@ -1,0 +1,92 @@
+package status
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"text/tabwriter"
+	"time"
+)
+
+var modeSentences = map[Mode]string{
+	Controlling: "In control",
+	Measuring:   "Only measuring",
+	Paused:      "Paused, and only measuring until `tailor resume`",
+	DryRun:      "In a dry run",
+	Stuck:       "STUCK: the services have their CPUs back, and the figures below are old",
+}
+
+// Print writes the status for a person.
+func (s *Status) Print(out io.Writer) error {
+	var text bytes.Buffer
+	uptime := time.Since(s.Started)
+	fmt.Fprintf(&text, "%s. Policy %s, up %v, %d changes (%d by the guard).\n\n",
+		modeSentences[s.Mode], s.Policy, uptime.Round(time.Second), s.Control.Changes, s.Control.GuardChanges)
+
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "SERVICE\tSTATE\tREQ/S\tNOW\tTARGET\tQOS (SERVER)\tCORES\tWAYS\tCPUS\tLAST CHANGE")
+	for _, service := range s.Services {
+		fmt.Fprintf(table, "%s\t%s\t%.0f\t%s\t%s\t%s\n",
+			service.Service, service.State, service.Rate, service.againstTarget(), service.QoS.percent(), service.Allocation.columns())
+	}
+	if err := table.Flush(); err != nil {
+		return err
+	}
+
+	if b := s.Batch; b.Cgroups > 0 {
+		fmt.Fprintf(&text, "\nBatch may run on CPUs %v and uses %.2f cores. It has had %.2f core-hours, %.2f cores on average.\n",
+			b.CPUs, b.CPU, b.CPUSeconds/3600, b.CPUSeconds/uptime.Seconds())
+	}
+	if s.IdleEnough {
+		fmt.Fprintln(&text, "So far cpu.idle on batch would have been enough by itself: the targets were met with next to nothing reserved.")
+	}
+	for _, service := range s.Services {
+		if service.Reason != "" {
+			fmt.Fprintf(&text, "\n%s is %s: %s\n", service.Service, service.State, service.Reason)
+		}
+	}
+	for _, problem := range s.Problems {
+		fmt.Fprintln(&text, "\nProblem:", problem)
+	}
+	_, err := text.WriteTo(out)
+	return err
+}
+
+func (s *Service) againstTarget() string {
+	latency := func(micros float64) string {
+		switch {
+		case micros == 0:
+			return "-"
+		case micros < 1e3:
+			return fmt.Sprintf("%.0f µs", micros)
+		case micros < 999e3:
+			return fmt.Sprintf("%.3g ms", micros/1e3)
+		}
+		return fmt.Sprintf("%.3g s", micros/1e6)
+	}
+	switch t := s.Target; {
+	case t.MaxLoss > 0:
+		return fmt.Sprintf("%.3g%%\t%.3g%% lost", 100*t.Measured, 100*t.MaxLoss)
+	case t.Latency > 0:
+		return fmt.Sprintf("%s\t%s at p%g", latency(t.Measured), latency(t.Latency), t.Percentile)
+	}
+	return latency(s.P99) + "\tnone (p99)"
+}
+
+func (q QoS) percent() string {
+	if q.Windows == 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%.1f%%", 100*float64(q.Met)/float64(q.Windows))
+}
+
+func (a *Allocation) columns() string {
+	if a == nil {
+		return "-\t-\t-\t-"
+	}
+	change := "none"
+	if !a.Changed.IsZero() {
+		change = fmt.Sprintf("%s, %v ago", a.Why, time.Since(a.Changed).Round(time.Second))
+	}
+	return fmt.Sprintf("%d\t%d\t%v\t%s", a.Cores, a.Ways, a.CPUs, change)
+}

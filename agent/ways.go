@@ -1,0 +1,145 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"tailor/agent/control"
+	"tailor/agent/resctrl"
+	"tailor/agent/status"
+)
+
+// ways is the agent's resctrl groups. Following threads and reading counters take the kernel
+// milliseconds, so a goroutine of its own does that.
+type ways struct {
+	groups *resctrl.Groups // nil without resctrl
+	stop   chan struct{}
+	keeper sync.WaitGroup
+	absent bool // and that has been said
+
+	overwritten atomic.Bool
+	mu          sync.Mutex
+	serviceDirs []string
+	batchDirs   []string
+	services    []resctrl.Usage
+	batch       resctrl.Usage
+}
+
+// openWays replaces the groups with those of a new plan, and returns what there is to divide. Cores
+// can be managed without ways, so only a failure to clean up is an error.
+func (h *host) openWays(plan *control.Plan) (control.Cache, error) {
+	w := &h.ways
+	if err := w.close(); err != nil || !slices.ContainsFunc(plan.Services, func(s control.ServicePlan) bool { return s.Ways }) {
+		return control.Cache{}, err
+	}
+	fs, err := resctrl.Detect()
+	if err == nil && !h.DryRun {
+		var names []string
+		for _, s := range plan.Services {
+			names = append(names, s.Name)
+		}
+		w.groups, err = fs.Create(h.state.claim, names)
+	}
+	if _, absent := errors.AsType[*resctrl.AbsentError](err); absent {
+		if !w.absent {
+			h.Log.Info("managing cores but not ways, because " + err.Error())
+		}
+		w.absent = true
+		return control.Cache{}, nil
+	}
+	if err != nil {
+		h.faults.note(waysFault, "", fmt.Errorf("managing cores but not ways until the next reload: %w", err))
+		return control.Cache{}, nil
+	}
+	if w.groups != nil {
+		if len(w.groups.Ungrouped) > 0 {
+			h.faults.note(waysFault, "groups", fmt.Errorf("the CPU has no resctrl group left for %v: batch is kept out of their ways, "+
+				"but they are not confined to them", w.groups.Ungrouped))
+		}
+		h.assignWays()
+		w.stop = make(chan struct{})
+		w.keeper.Go(func() { w.keepUp(h.agent) })
+	}
+	return fs.Cache, nil
+}
+
+// assignWays tells the keeper which cgroups' threads belong in which group.
+func (h *host) assignWays() {
+	w := &h.ways
+	if w.groups == nil {
+		return
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.serviceDirs, w.batchDirs = nil, nil
+	for _, s := range h.planned {
+		w.serviceDirs = append(w.serviceDirs, s.spec.Dir)
+	}
+	for _, b := range h.batch {
+		w.batchDirs = append(w.batchDirs, b.spec.Dir)
+	}
+}
+
+func (w *ways) keepUp(a *agent) {
+	ticker := time.NewTicker(time.Second)
+	defer ticker.Stop()
+	for {
+		changed, checkErr := w.groups.Check()
+		for _, path := range changed {
+			w.overwritten.Store(true)
+			a.overwritten(path, fmt.Errorf("another program changed %s: repairing it", path))
+		}
+		w.mu.Lock()
+		serviceDirs, batchDirs := w.serviceDirs, w.batchDirs
+		w.mu.Unlock()
+		foreign, assignErr := w.groups.Assign(serviceDirs, batchDirs)
+		a.faults.note(waysFault, "", errors.Join(checkErr, assignErr))
+		if foreign > 0 {
+			a.faults.note(waysFault, "foreign", fmt.Errorf("%d threads are in another program's resctrl groups, and their ways are left to it", foreign))
+		}
+		services, batch := w.groups.Usage()
+		w.mu.Lock()
+		w.services, w.batch = services, batch
+		w.mu.Unlock()
+		select {
+		case <-w.stop:
+			return
+		case <-ticker.C:
+		}
+	}
+}
+
+// usage returns the cache figures of the service in a slot of the plan, and those of batch.
+func (w *ways) usage(slot int) (service, batch status.Cache) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if slot >= 0 && slot < len(w.services) {
+		service = cacheStatus(w.services[slot])
+	}
+	return service, cacheStatus(w.batch)
+}
+
+func cacheStatus(u resctrl.Usage) (c status.Cache) {
+	if u.HasOccupancy {
+		c.Occupancy = &u.Occupancy
+	}
+	if u.HasBandwidth {
+		c.Bandwidth = &u.Bandwidth
+	}
+	return c
+}
+
+func (w *ways) close() error {
+	if w.groups == nil {
+		return nil
+	}
+	close(w.stop)
+	w.keeper.Wait()
+	groups := w.groups
+	w.groups, w.services, w.batch = nil, nil, resctrl.Usage{}
+	return groups.Close()
+}

@@ -1,0 +1,73 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"log/slog"
+
+	"github.com/spf13/cobra"
+
+	"tailor/agent"
+	"tailor/agent/config"
+)
+
+// stateCommand completes a command that acts on an agent's state directory.
+func stateCommand(cmd *cobra.Command, run func(stateDir string) error) *cobra.Command {
+	var path string
+	addStateFlags(cmd, &path)
+	cmd.Args = cobra.NoArgs
+	cmd.RunE = func(*cobra.Command, []string) error {
+		stateDir, err := config.StateDir(path, cmd.Flags())
+		if err != nil {
+			return err
+		}
+		return run(stateDir)
+	}
+	return cmd
+}
+
+func statusCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "status", Short: "Show what the agent is doing, and why"}
+	asJSON := cmd.Flags().Bool("json", false, "print one JSON object")
+	return stateCommand(cmd, func(stateDir string) error {
+		s, err := agent.Status(cmd.Context(), stateDir)
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return json.NewEncoder(cmd.OutOrStdout()).Encode(s)
+		}
+		return s.Print(cmd.OutOrStdout())
+	})
+}
+
+func restoreCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "restore", Short: "Put back the original values after a crash"}
+	return stateCommand(cmd, func(stateDir string) error {
+		restored, err := agent.Restore(stateDir, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+		if err == nil && restored == 0 {
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), "Nothing to restore in", stateDir)
+		}
+		return err
+	})
+}
+
+func pauseCommand() *cobra.Command {
+	return switchCommand(&cobra.Command{Use: "pause", Short: "Put back the original values and only measure, until resume"},
+		agent.Pause, "Paused: the original values are back, and measuring goes on.")
+}
+
+func resumeCommand() *cobra.Command {
+	return switchCommand(&cobra.Command{Use: "resume", Short: "Take up control again after pause"}, agent.Resume, "Resumed.")
+}
+
+func switchCommand(cmd *cobra.Command, ask func(context.Context, string) error, done string) *cobra.Command {
+	return stateCommand(cmd, func(stateDir string) error {
+		err := ask(cmd.Context(), stateDir)
+		if err == nil {
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), done)
+		}
+		return err
+	})
+}
