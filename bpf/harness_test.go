@@ -1,11 +1,11 @@
 package bpf
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"net"
 	"os"
+	"os/exec"
 	"strconv"
 	"sync"
 	"testing"
@@ -27,7 +27,7 @@ import (
 const roleVariable = "TAILOR_BPF_TEST_ROLE"
 
 func TestMain(m *testing.M) {
-	role, ok := map[string]func() error{"socket": passSocket, "attach": attachAndWait}[os.Getenv(roleVariable)]
+	role, ok := map[string]func() error{"socket": passSocket, "attach": attachAndWait, "echo": echo}[os.Getenv(roleVariable)]
 	if !ok {
 		os.Exit(m.Run())
 	}
@@ -63,6 +63,25 @@ func attachAndWait() error {
 	return err
 }
 
+// echo answers whatever arrives on standard input, which is a connection, with the same bytes.
+func echo() error {
+	check(unix.SetNonblock(0, false))
+	for buffer := make([]byte, 4096); ; {
+		n, err := unix.Read(0, buffer)
+		if err != nil || n == 0 {
+			return err
+		}
+		must(unix.Write(0, buffer[:n]))
+	}
+}
+
+// inRole returns a command that runs this test program as one of the helpers above.
+func inRole(t testing.TB, group *cgroupfs.Scratch, role string, args ...string) *exec.Cmd {
+	child := group.Command(t.Context(), must(os.Executable()), args...)
+	child.Env = append(os.Environ(), roleVariable+"="+role)
+	return child
+}
+
 func must[T any](value T, err error) T {
 	check(err)
 	return value
@@ -80,8 +99,8 @@ func socketIn(t testing.TB, group *cgroupfs.Scratch, family, kind int) *os.File 
 	defer unix.Close(pair[0])
 	theirs := os.NewFile(uintptr(pair[1]), "pair")
 	defer theirs.Close()
-	child := group.Command(context.Background(), must(os.Executable()), strconv.Itoa(family), strconv.Itoa(kind))
-	child.Env, child.Stdin = append(os.Environ(), roleVariable+"=socket"), theirs
+	child := inRole(t, group, "socket", strconv.Itoa(family), strconv.Itoa(kind))
+	child.Stdin = theirs
 	if output, err := child.CombinedOutput(); err != nil {
 		t.Fatalf("make a socket in %s: %v: %s", group.Name, err, output)
 	}
@@ -170,6 +189,15 @@ func exchange(client, service end, work time.Duration) time.Duration {
 }
 
 var sharedSockets = sync.OnceValues(LoadSockets)
+
+// ownSockets is for a test that looks at alarms or maps, which all probes share.
+func ownSockets(t testing.TB) *Sockets {
+	t.Helper()
+	testenv.Root(t)
+	sockets := must(LoadSockets())
+	t.Cleanup(func() { sockets.Close() })
+	return sockets
+}
 
 // meter adds up what a probe reports.
 type meter struct {

@@ -148,7 +148,7 @@ func (p *Probe) start(cgroup *os.File, attachment *socketsAttachment) error {
 		case errors.Is(err, unix.EBADF):
 			return errors.New("it is not a cgroup v2 directory")
 		case errors.Is(err, unix.EPERM):
-			return fmt.Errorf("%w: this needs CAP_NET_ADMIN, and that no program is attached here or above without BPF_F_ALLOW_MULTI", err)
+			return fmt.Errorf("%w: another program is attached here or above, without BPF_F_ALLOW_MULTI: `bpftool cgroup tree` shows it", err)
 		case err != nil:
 			return err
 		}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/ringbuf"
+	"golang.org/x/sys/unix"
 )
 
 //go:generate ./generate.sh sockets -no-global-types -type shard -type settings -type events -type attachment -type alarm
@@ -37,14 +38,14 @@ type Sockets struct {
 // LoadSockets loads the socket programs, attached to nothing yet. Where the host or the process's
 // rights do not allow it, the error is an *UnavailableError.
 func LoadSockets() (*Sockets, error) {
+	// Loading alone would not show a lack of CAP_NET_ADMIN, which attaching needs.
+	if len(missingCapabilities()) > 0 {
+		return nil, explain(unix.EPERM)
+	}
 	cpus, err := ebpf.PossibleCPU()
 	if err != nil {
 		return nil, fmt.Errorf("count the host's CPUs: %w", err)
 	}
-	return loadSocketsFor(cpus)
-}
-
-func loadSocketsFor(cpus int) (*Sockets, error) {
 	spec, err := loadSockets()
 	if err != nil {
 		return nil, err

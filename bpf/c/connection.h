@@ -140,15 +140,6 @@ static __noinline void overlap(struct socket_state *state, struct shard *shard, 
 		track(shard, tracked_at, 1);
 }
 
-static __always_inline void set_protocol(struct __sk_buff *skb, struct connection *connection, __u8 protocol, __u32 seq)
-{
-	if (protocol == HTTP2)
-		connection->http2 = (struct http2){.cookie = bpf_get_socket_cookie(skb)};
-	else
-		connection->handshake = (struct handshake){.next_record = seq};
-	connection->protocol = protocol;
-}
-
 // inspect looks at a connection's first packets, and reports whether this one holds a request.
 static __noinline bool inspect(struct __sk_buff *skb, struct socket_state *state, struct shard *shard, struct packet *packet)
 {
@@ -174,13 +165,14 @@ static __noinline bool inspect(struct __sk_buff *skb, struct socket_state *state
 	if (protocol == OPAQUE)
 		return true;
 	abandon(state, shard);
-	set_protocol(skb, connection, protocol, packet->seq);
+	connection->protocol = protocol;
 	if (protocol == TLS_HANDSHAKE) {
 		// The ClientHello is in flight like a request, though its answer is not counted as one.
 		connection->requests_seen = 0;
+		connection->handshake = (struct handshake){.next_record = packet->seq};
 		skip_handshake(skb, packet, &connection->handshake);
-	} else if (protocol == HTTP2 && starts_with(first_bytes(skb, packet), "PRI * HT")) {
-		connection->http2.from_client = (struct framing){.next = packet->seq + PREFACE, .found = true};
+	} else if (protocol == HTTP2) {
+		begin_http2(skb, packet, &connection->http2);
 	}
 	return true;
 }
@@ -310,7 +302,7 @@ static __always_inline void inspect_reply(struct __sk_buff *skb, struct connecti
 	    !starts_with(words[0], "HTTP/1."))
 		return;
 	connection->protocol = HTTP1;
-	if (starts_with(words[1], " 101"))
+	if (starts_with(words[1], " 101") && !connection->queue.length)
 		connection->role = IGNORED;
 }
 

@@ -8,7 +8,7 @@
 #define FRAME_HEADER 9
 #define PREFACE 24
 #define MAX_FRAMES 2048 // in one packet
-#define MAX_STREAMS_AT_CLOSE 2048
+#define RECENT_STREAMS 256
 #define HTTP_STREAM_PATIENCE (1000 * MILLISECOND)
 
 enum { DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, LAST_FRAME_TYPE = 0x10 };
@@ -30,7 +30,7 @@ struct framing {
 };
 
 struct http2 {
-	__u64 cookie;
+	__u64 id;
 	__u32 first_stream;
 	__u32 last_stream;
 	__s32 open_streams;
@@ -39,7 +39,7 @@ struct http2 {
 };
 
 struct stream_key {
-	__u64 cookie;
+	__u64 connection;
 	__u32 owner;
 	__u32 stream;
 };
@@ -105,9 +105,17 @@ __noinline int starts_with_frames(struct __sk_buff *skb, const struct packet *pa
 	return true;
 }
 
+// begin_http2 starts to follow a connection, at a packet from the client.
+static __always_inline void begin_http2(struct __sk_buff *skb, const struct packet *packet, struct http2 *http2)
+{
+	*http2 = (struct http2){.id = packet->now << 16 | packet->client_port};
+	if (starts_with(first_bytes(skb, packet), "PRI * HT"))
+		http2->from_client = (struct framing){.next = packet->seq + PREFACE, .found = true};
+}
+
 static __always_inline struct stream_key key_of(const struct shard *shard, const struct http2 *http2, __u32 stream)
 {
-	return (struct stream_key){.cookie = http2->cookie, .owner = shard->settings.id, .stream = stream};
+	return (struct stream_key){.connection = http2->id, .owner = shard->settings.id, .stream = stream};
 }
 
 static __always_inline void open_stream(struct shard *shard, struct http2 *http2, __u32 id, __u64 start)
@@ -141,12 +149,29 @@ __noinline int close_stream(struct shard *shard, struct http2 *http2, __u32 id)
 	return 0;
 }
 
+struct closing {
+	struct shard *shard;
+	struct http2 *http2;
+};
+
+static long close_if_ours(void *map, const struct stream_key *key, struct stream *stream, struct closing *closing)
+{
+	if (key->connection == closing->http2->id)
+		close_stream(closing->shard, closing->http2, key->stream);
+	return closing->http2->open_streams <= 0;
+}
+
+// close_streams searches the whole map only for streams that are older than the last few.
 __noinline int close_streams(struct shard *shard, struct http2 *http2)
 {
-	if (!http2)
+	if (!shard || !http2)
 		return 0;
-	for (__u32 i = 0; i < MAX_STREAMS_AT_CLOSE && http2->open_streams > 0; i++)
+	for (__u32 i = 0; i < RECENT_STREAMS && http2->open_streams > 0; i++)
 		close_stream(shard, http2, http2->last_stream - 2 * i);
+	struct closing closing = {shard, http2};
+	if (http2->open_streams > 0)
+		bpf_for_each_map_elem(&streams, close_if_ours, &closing, 0);
+	http2->open_streams = 0;
 	return 0;
 }
 

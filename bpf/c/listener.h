@@ -19,6 +19,7 @@ struct opening {
 	__u32 end;
 	__u8 protocol;
 	bool tracked;
+	struct http2 http2;
 };
 
 struct {
@@ -38,21 +39,24 @@ static __always_inline void fill_opening_key(struct __sk_buff *skb, const struct
 		bpf_skb_load_bytes(skb, packet->inbound ? 12 : 16, key->client_address, 4);
 }
 
-__noinline int receive_on_listener(struct __sk_buff *skb, const struct packet *packet, struct shard *shard, bool full)
+__noinline int receive_on_listener(struct __sk_buff *skb, struct packet *packet, struct shard *shard, bool full)
 {
 	if (!packet || !shard)
 		return 0;
 	struct opening_key key;
 	fill_opening_key(skb, packet, shard->settings.id, &key);
-	__u64 now = bpf_ktime_get_ns();
+	__u64 now = packet->now = bpf_ktime_get_ns();
 	bool syn = packet->flags & TCP_SYN;
 	struct opening *opening = bpf_map_lookup_elem(&openings, &key);
 	if (syn && (!opening || opening->seq != packet->seq)) {
 		if (opening && opening->tracked)
 			track(shard, opening->data_at, -1);
-		struct opening fresh = {.refused_at = full ? now : 0, .seq = packet->seq, .end = packet->seq};
-		bpf_map_update_elem(&openings, &key, &fresh, BPF_ANY);
-		opening = bpf_map_lookup_elem(&openings, &key);
+		static const struct opening blank;
+		bpf_map_update_elem(&openings, &key, &blank, BPF_ANY);
+		if (!(opening = bpf_map_lookup_elem(&openings, &key)))
+			return 0;
+		opening->refused_at = full ? now : 0;
+		opening->seq = opening->end = packet->seq;
 	}
 	if (!opening)
 		return 0;
@@ -62,15 +66,23 @@ __noinline int receive_on_listener(struct __sk_buff *skb, const struct packet *p
 		opening->syn_at = now;
 	if (!payload_size(packet) || packet->seq != opening->end)
 		return 0;
+	// Only a packet that completes the handshake is sure to be followed by a socket, which can release
+	// what is put in flight here.
+	bool completes = !syn && !full;
+	if (!opening->data_at) {
+		opening->protocol = identify(skb, packet);
+		if (opening->protocol == HTTP2 && !completes)
+			return 0;
+		opening->data_at = now;
+		opening->tracked = completes && opening->protocol != HTTP2;
+		if (opening->tracked)
+			track(shard, now, 1);
+		if (opening->protocol == HTTP2)
+			begin_http2(skb, packet, &opening->http2);
+	}
 	opening->end = packet->end;
-	if (opening->data_at)
-		return 0;
-	opening->data_at = now;
-	opening->protocol = identify(skb, packet);
-	// Only a packet that completes the handshake is sure to be followed by a socket, to release it.
-	opening->tracked = !syn && !full;
-	if (opening->tracked)
-		track(shard, now, 1);
+	if (opening->protocol == HTTP2)
+		follow_frames(skb, packet, shard, &opening->http2, false);
 	return 0;
 }
 
@@ -81,23 +93,25 @@ static __always_inline bool adopt(struct __sk_buff *skb, struct socket_state *st
 	struct connection *connection = &state->connection;
 	struct opening_key key;
 	fill_opening_key(skb, packet, shard->settings.id, &key);
-	struct opening *found = bpf_map_lookup_elem(&openings, &key);
-	if (!found)
+	struct opening *opening = bpf_map_lookup_elem(&openings, &key);
+	if (!opening)
 		return false;
-	struct opening opening = *found;
-	if (bpf_map_delete_elem(&openings, &key))
-		return true;
-	if (opening.refused_at) {
-		connection->connect_wait = elapsed(opening.refused_at, opening.syn_at);
-		connection->connected_at = opening.syn_at;
+	if (opening->refused_at) {
+		connection->connect_wait = elapsed(opening->refused_at, opening->syn_at);
+		connection->connected_at = opening->syn_at;
 	}
-	if (opening.tracked)
-		track(shard, opening.data_at, -1);
-	if (!opening.data_at)
-		return true;
-	connection->received = opening.end;
-	set_protocol(skb, connection, opening.protocol, opening.end);
-	if (opening.protocol != HTTP2)
-		begin_request(state, shard, opening.seq, opening.end, backdate(connection, tcp, opening.data_at), true);
+	if (opening->tracked)
+		track(shard, opening->data_at, -1);
+	if (opening->data_at) {
+		connection->received = opening->end;
+		connection->protocol = opening->protocol;
+		if (opening->protocol == HTTP2) {
+			connection->http2 = opening->http2;
+		} else {
+			connection->handshake.next_record = opening->end;
+			begin_request(state, shard, opening->seq, opening->end, backdate(connection, tcp, opening->data_at), true);
+		}
+	}
+	bpf_map_delete_elem(&openings, &key);
 	return true;
 }

@@ -1,4 +1,4 @@
-// Parsing of IP and TCP headers. Payload is only ever copied to the stack, a few bytes at a time.
+// Parsing of IP and TCP headers. Payload is looked at a few bytes at a time, and never passed on.
 #pragma once
 
 #include "net.h"
@@ -78,6 +78,12 @@ static __always_inline bool peek(struct __sk_buff *skb, const struct packet *pac
 {
 	__u32 skipped = seq - packet->seq;
 	return skipped < payload_size(packet) && !bpf_skb_load_bytes(skb, packet->payload_offset + skipped, to, size);
+}
+
+static __always_inline __u64 first_bytes(struct __sk_buff *skb, const struct packet *packet)
+{
+	__u64 word = 0;
+	return peek(skb, packet, packet->seq, &word, sizeof(word)) ? word : 0;
 }
 
 // PREFIX is up to eight characters as they compare with the first bytes of a payload.

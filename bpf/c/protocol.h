@@ -26,12 +26,6 @@ struct handshake {
 	bool cipher_changed;
 };
 
-static __always_inline __u64 first_bytes(struct __sk_buff *skb, const struct packet *packet)
-{
-	__u64 word = 0;
-	return peek(skb, packet, packet->seq, &word, sizeof(word)) ? word : 0;
-}
-
 // identify names the protocol of a packet from the client.
 __noinline int identify(struct __sk_buff *skb, const struct packet *packet)
 {

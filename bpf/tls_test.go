@@ -1,0 +1,160 @@
+package bpf
+
+import (
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"tailor/internal/testenv"
+)
+
+// secure shakes hands over a connection.
+func secure(client, service end, version uint16, auth tls.ClientAuthType) (secureClient, secureService end) {
+	public, private, err := ed25519.GenerateKey(rand.Reader)
+	check(err)
+	signed := must(x509.CreateCertificate(rand.Reader, &x509.Certificate{}, &x509.Certificate{}, public, private))
+	config := &tls.Config{
+		Certificates: []tls.Certificate{{Certificate: [][]byte{signed}, PrivateKey: private}},
+		MaxVersion:   version, ClientAuth: auth, InsecureSkipVerify: true,
+		ClientSessionCache: tls.NewLRUClientSessionCache(1), // so that the server sends tickets
+	}
+	dialed, accepted := tls.Client(client, config), tls.Server(service, config)
+	done := make(chan error)
+	go func() { done <- dialed.Handshake() }()
+	check(accepted.Handshake())
+	check(<-done)
+	return end{dialed}, end{accepted}
+}
+
+func TestTLSHandshakesAndAlertsAreNotRequests(t *testing.T) {
+	for _, version := range []uint16{tls.VersionTLS12, tls.VersionTLS13} {
+		for _, auth := range []tls.ClientAuthType{tls.NoClientCert, tls.RequireAnyClientCert} {
+			t.Run(fmt.Sprintf("%s/%v", tls.VersionName(version), auth), func(t *testing.T) {
+				server, meter := measuredServer(t, Options{})
+				for deferred := range 2 {
+					server.setOption(unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, deferred*60)
+					start := time.Now()
+					client, service := secure(server.dial(), end{&lateConn{accept: server.accept}}, version, auth)
+					meter.await(0, 0, 0)
+					exchange(client, service, work)
+					meter.expectOne(work, time.Since(start))
+					meter.expectOne(work, exchange(client, service, work))
+
+					check(client.Conn.(*tls.Conn).CloseWrite())
+					must(io.ReadAll(service))
+					check(service.Close())
+					meter.await(0, 0, 0)
+				}
+			})
+		}
+	}
+}
+
+// lateConn accepts its connection at the first read, as a server with TCP_DEFER_ACCEPT must.
+type lateConn struct {
+	end
+	accept func() end
+}
+
+func (c *lateConn) Read(p []byte) (int, error) {
+	if c.Conn == nil {
+		c.end = c.accept()
+	}
+	return c.end.Read(p)
+}
+
+func record(kind byte, length int) string {
+	return string([]byte{kind, 3, 3, byte(length >> 8), byte(length), 1}) + strings.Repeat("\xa5", length-1)
+}
+
+// These are the flights of OpenSSL, which sends its tickets once it has read the client's Finished.
+var (
+	clientHello    = record(22, 512)
+	serverFlight   = record(22, 122) + record(20, 1) + record(23, 1400)
+	clientFinished = record(20, 1) + record(23, 69)
+	tickets        = record(23, 250) + record(23, 250)
+	secretRequest  = record(23, 120)
+	secretReply    = record(23, 300)
+)
+
+func TestSessionTicketsDoNotAnswerTheFirstRequest(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	for _, coalesced := range []bool{false, true} {
+		for _, readAhead := range []bool{false, true} {
+			start := time.Now()
+			client, service := server.connect()
+			client.tell(service, clientHello)
+			service.tell(client, serverFlight)
+			if coalesced {
+				client.say(clientFinished + secretRequest)
+			} else {
+				client.say(clientFinished)
+				client.say(secretRequest)
+			}
+			if readAhead {
+				service.hear(clientFinished + secretRequest)
+				service.tell(client, tickets)
+			} else {
+				service.hear(clientFinished)
+				service.tell(client, tickets)
+				service.hear(secretRequest)
+			}
+			time.Sleep(8 * work)
+			service.tell(client, secretReply)
+			meter.expectOne(8*work, time.Since(start))
+		}
+	}
+}
+
+func TestWaitForTheHandshakeCounts(t *testing.T) {
+	server, meter := measuredServer(t, Options{Target: time.Millisecond})
+	pollUntil(t, func() string {
+		start := time.Now()
+		client, service := server.connect()
+		client.say(clientHello)
+		meter.await(0, 1, 1)
+		time.Sleep(work)
+		service.hear(clientHello)
+		answered := time.Now()
+		service.tell(client, serverFlight)
+		client.tell(service, clientFinished+secretRequest)
+		prompt := time.Since(answered) < 50*time.Millisecond
+		service.tell(client, secretReply)
+		if !prompt {
+			meter.expectOne(0, time.Since(start))
+			return "the machine is too busy to follow a handshake promptly"
+		}
+		meter.expectOne(work, time.Since(start))
+		return ""
+	})
+}
+
+func TestPostgreSQLAskingForTLSIsNotARequest(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	client, service := server.connect()
+	client.tell(service, "\x00\x00\x00\x08\x04\xd2\x16\x2f")
+	service.tell(client, "S")
+	secure(client, service, tls.VersionTLS13, tls.NoClientCert)
+	meter.await(0, 0, 0)
+}
+
+func TestTLSConnectionOlderThanTheProbe(t *testing.T) {
+	t.Parallel()
+	group := testenv.Scratch(t)
+	client, service := listenIn(t, group, unix.AF_INET, 16).connect()
+	client, service = secure(client, service, tls.VersionTLS13, tls.NoClientCert)
+	meter := measure(t, group, Options{})
+	seen := exchange(client, service, work)
+	time.Sleep(work)
+	check(service.Close())
+	must(io.ReadAll(client))
+	meter.expectOne(work, seen)
+}

@@ -1,0 +1,129 @@
+package bpf
+
+import (
+	"math"
+	"testing"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"pgregory.net/rapid"
+
+	"tailor/internal/hist"
+	"tailor/internal/testenv"
+)
+
+//go:generate ./generate.sh arithmetic -no-global-types
+
+// kernelArithmetic runs the programs' own code for buckets and requests in flight, on one shard.
+type kernelArithmetic struct {
+	arithmeticObjects
+	shards []socketsShard
+}
+
+func openArithmetic(t *testing.T) *kernelArithmetic {
+	testenv.Root(t)
+	var kernel kernelArithmetic
+	check(loadArithmeticObjects(&kernel.arithmeticObjects, nil))
+	kernel.shards = must(mapArray[socketsShard](kernel.Shards))
+	t.Cleanup(func() {
+		check(unmapArray(kernel.shards))
+		check(kernel.Close())
+	})
+	return &kernel
+}
+
+func (k *kernelArithmetic) apply(at time.Duration, recorded, tracked int32) {
+	must(k.Apply.Run(&ebpf.RunOptions{Context: struct {
+		Time              time.Duration
+		Recorded, Tracked int32
+	}{at, recorded, tracked}}))
+}
+
+func TestKernelBucketsAreThoseOfHist(t *testing.T) {
+	kernel := openArithmetic(t)
+	reader := newReader(kernel.shards, Options{Ceiling: math.MaxInt64}.settings(), 0, 0)
+	latencies := []time.Duration{time.Microsecond, time.Minute, time.Hour, math.MaxInt64}
+	for bucket := range hist.Buckets {
+		latencies = append(latencies, hist.Lower(bucket), hist.Lower(bucket+1)-1)
+	}
+	var traffic Traffic
+	for _, latency := range latencies {
+		kernel.apply(latency, 3, 0)
+		reader.read(&traffic, 0)
+		if got := hist.Index(traffic.Latency.Percentile(50)); got != hist.Index(latency) || traffic.Latency.Count() != 3 {
+			t.Fatalf("3 of %v gave %d in bucket %d, want bucket %d", latency, traffic.Latency.Count(), got, hist.Index(latency))
+		}
+	}
+}
+
+func TestRequestsInFlightAgeAndExpire(t *testing.T) {
+	kernel := openArithmetic(t)
+	durations := rapid.Custom(func(t *rapid.T) time.Duration {
+		return time.Duration(rapid.Int64Range(1<<10, 1<<11).Draw(t, "digits") << rapid.IntRange(0, 26).Draw(t, "scale"))
+	})
+	rapid.Check(t, func(t *rapid.T) {
+		target := durations.Draw(t, "target")
+		ceiling := 2*target + durations.Draw(t, "ceiling")
+		now := time.Duration(rapid.Int64Range(1, int64(8*365*24*time.Hour)).Draw(t, "uptime"))
+		reader := newReader(kernel.shards, Options{Target: target, Ceiling: ceiling}.settings(), 0, now)
+		var arrivals []time.Duration
+		within := func(age time.Duration) (n int) {
+			for _, at := range arrivals {
+				if now-at <= age {
+					n++
+				}
+			}
+			return n
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"wait": func(t *rapid.T) { now += durations.Draw(t, "time") },
+			"arrive": func(*rapid.T) {
+				arrivals = append(arrivals, now)
+				kernel.apply(now, 0, 1)
+			},
+			"answer": func(t *rapid.T) {
+				if len(arrivals) > 0 {
+					i := rapid.IntRange(0, len(arrivals)-1).Draw(t, "request")
+					kernel.apply(arrivals[i], 0, -1)
+					arrivals = append(arrivals[:i], arrivals[i+1:]...)
+				}
+			},
+			"": func(t *rapid.T) {
+				var traffic Traffic
+				reader.read(&traffic, now)
+				fine := max(target/4, 1<<18)
+				if low, high := within(ceiling), within(ceiling+max(ceiling/15, fine)); traffic.InFlight < low || traffic.InFlight > high {
+					t.Fatalf("%d in flight, want %d to %d", traffic.InFlight, low, high)
+				}
+				young := traffic.InFlight - traffic.Overdue
+				if low, high := within(target), within(target+fine); young < low || young > high {
+					t.Fatalf("%d are not overdue, want %d to %d", young, low, high)
+				}
+			},
+		})
+	})
+}
+
+func TestEarlyFigureIsPaidOffOnlyWithinItsOctave(t *testing.T) {
+	kernel := openArithmetic(t)
+	reader := newReader(kernel.shards, Options{}.settings(), 0, 0)
+	var traffic Traffic
+	for i, step := range []struct {
+		changes map[time.Duration]int32
+		after   time.Duration
+		want    uint64
+	}{
+		{map[time.Duration]int32{40 * time.Microsecond: 1}, 0, 1},
+		{map[time.Duration]int32{40 * time.Microsecond: -1, time.Second: 1}, 0, 1},
+		{map[time.Duration]int32{45 * time.Microsecond: 3}, 0, 2},
+		{map[time.Duration]int32{time.Second: -1}, 0, 0},
+		{map[time.Duration]int32{time.Second: 1}, 2 * debtMemory, 1},
+	} {
+		for latency, n := range step.changes {
+			kernel.apply(latency, n, 0)
+		}
+		if reader.read(&traffic, step.after); traffic.Latency.Count() != step.want {
+			t.Errorf("read %d reported %d requests, want %d", i, traffic.Latency.Count(), step.want)
+		}
+	}
+}
