@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"tailor/agent/topology"
+	"tailor/bench/rig"
 )
 
 func TestGeneratorGetsAWholeCoreWhereOneIsSpare(t *testing.T) {
@@ -19,7 +20,7 @@ func TestGeneratorGetsAWholeCoreWhereOneIsSpare(t *testing.T) {
 		{64, 1, 0, "1-63", "0", "1-54"},
 		{32, 2, 2, "1-2", "0,32", "1"},
 	} {
-		arena, generator := divide(topology.Uniform(1, 1, c.cores, c.threads), c.limit)
+		arena, generator := rig.Divide(topology.Uniform(1, 1, c.cores, c.threads), c.limit)
 		static := staticShare(arena, 0.599*float64(len(arena)))
 		if arena.Set().String() != c.arena || generator.String() != c.generator || static.String() != c.static {
 			t.Errorf("%+v: arena %v, generator %v, static %v", c, arena.Set(), generator, static)

@@ -56,7 +56,7 @@ type Lab struct {
 // Open prepares a lab for the given contenders. The caller must Close it.
 func Open(options Options, chosen []Contender) (*Lab, error) {
 	if slices.ContainsFunc(chosen, func(c Contender) bool { return c.isolation != "" }) {
-		sockets, err := bpf.LoadCounters()
+		sockets, err := bpf.LoadSockets()
 		if err != nil {
 			return nil, fmt.Errorf("%w\n`tailor sim img-dnn` shows the same controller on a simulated host, and needs neither root nor BPF", err)
 		}
@@ -69,24 +69,11 @@ func Open(options Options, chosen []Contender) (*Lab, error) {
 		return nil, err
 	}
 	lab := &Lab{rig: r, model: options.Model}
-	lab.Arena, lab.Generator = divide(r.CPUs, options.CPUs)
+	lab.Arena, lab.Generator = rig.Divide(r.CPUs, options.CPUs)
 	if len(lab.Arena) < 2 {
 		return nil, errors.Join(errors.New("sharing a machine takes at least 2 CPUs"), r.Close())
 	}
 	return lab, nil
-}
-
-// divide gives the generator the first physical core, if that leaves two CPUs.
-func divide(cpus topology.Topology, limit int) (arena topology.Topology, generator topology.CPUSet) {
-	arena = slices.DeleteFunc(slices.Clone(cpus), func(cpu topology.CPU) bool { return cpu.Core == cpus[0].Core })
-	generator = cpus.Set().Without(arena.Set())
-	if len(arena) < 2 {
-		arena, generator = cpus, cpus.Set()
-	}
-	if limit != 0 {
-		arena = arena[:min(max(limit, 0), len(arena))]
-	}
-	return arena, generator
 }
 
 // Close removes everything that the lab made.

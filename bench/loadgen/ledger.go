@@ -23,9 +23,10 @@ type ledger struct {
 	tally       *qos.Tally
 	outstanding int
 	// unanswered counts requests by the millisecond in which they were due.
-	unanswered                          map[time.Duration]uint64
-	requests, held, recentRequests      uint64
-	latency, fromWrite, sendLag, recent hist.Histogram
+	unanswered                     map[time.Duration]uint64
+	requests, held, recentRequests uint64
+	latency, fromWrite, sendLag    samples
+	recent                         hist.Histogram // sorting would hold up the requests
 }
 
 func newLedger(config Config) *ledger {
@@ -64,11 +65,11 @@ func (l *ledger) answer(r request, now time.Duration) {
 		delete(l.unanswered, slot)
 	}
 	l.tally.Answered(r.due, now-r.due)
-	l.latency.Add(now - r.due)
+	l.latency.add(now - r.due)
 	l.recent.Add(now - r.due)
-	l.fromWrite.Add(now - r.written)
+	l.fromWrite.add(now - r.written)
 	if !r.held {
-		l.sendLag.Add(r.written - r.due)
+		l.sendLag.add(r.written - r.due)
 	}
 }
 
@@ -90,7 +91,7 @@ func (l *ledger) settled() bool {
 func (l *ledger) progress(now time.Duration) Progress {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
-	p := Progress{Seconds: now.Seconds(), Requests: l.recentRequests, Answered: l.recent.Count(), Percentiles: PercentilesOf(&l.recent)}
+	p := Progress{Seconds: now.Seconds(), Requests: l.recentRequests, Answered: l.recent.Count(), Percentiles: percentiles(l.recent.Percentile)}
 	l.recentRequests = 0
 	l.recent.Reset()
 	return p
@@ -99,14 +100,16 @@ func (l *ledger) progress(now time.Duration) Progress {
 // result closes the books, once every goroutine has ended.
 func (l *ledger) result() Result {
 	now := max(time.Since(l.start), 0)
-	answered := l.latency.Count()
+	answered := l.latency.all.Count()
 	for due, n := range l.unanswered {
-		l.latency.AddBucket(hist.Index(now-due), n)
+		for range n {
+			l.latency.add(now - due)
+		}
 	}
 	r := Result{
-		Progress:  Progress{Seconds: now.Seconds(), Requests: l.requests, Answered: answered, Percentiles: PercentilesOf(&l.latency)},
-		FromWrite: PercentilesOf(&l.fromWrite),
-		SendLag:   PercentilesOf(&l.sendLag),
+		Progress:  Progress{Seconds: now.Seconds(), Requests: l.requests, Answered: answered, Percentiles: l.latency.percentiles()},
+		FromWrite: l.fromWrite.percentiles(),
+		SendLag:   l.sendLag.percentiles(),
 		Held:      l.held,
 		QoS:       l.tally.Share(),
 	}

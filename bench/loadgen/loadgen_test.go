@@ -166,3 +166,19 @@ func TestRepliesAreReadToTheirLastByte(t *testing.T) {
 		}
 	}
 }
+
+func TestPercentilesAreExactUntilThereAreTooMany(t *testing.T) {
+	var s samples
+	for i := range 1000 {
+		s.add(time.Duration(1000-i) * time.Microsecond)
+	}
+	if got, want := s.percentiles(), (Percentiles{500, 900, 990, 999}); got != want {
+		t.Errorf("got %v, want %v", got, want)
+	}
+	for range 2 * exactLimit {
+		s.add(time.Duration(s.all.Count()) * time.Microsecond)
+	}
+	if got, want := s.percentiles().P90, 0.9*Micros(s.all.Count()); got < want*0.97 || got > want*1.03 || len(s.exact) > exactLimit {
+		t.Errorf("p90 is %v from %d kept samples, want about %v", got, len(s.exact), want)
+	}
+}

@@ -3,8 +3,6 @@ package loadgen
 import (
 	"fmt"
 	"time"
-
-	"tailor/internal/hist"
 )
 
 // Micros is a duration in microseconds, as the JSON output carries it.
@@ -31,12 +29,6 @@ type Percentiles struct {
 	P90  Micros `json:"p90_us"`
 	P99  Micros `json:"p99_us"`
 	P999 Micros `json:"p999_us"`
-}
-
-// PercentilesOf summarises a histogram.
-func PercentilesOf(h *hist.Histogram) Percentiles {
-	at := func(p float64) Micros { return InMicros(h.Percentile(p)) }
-	return Percentiles{at(50), at(90), at(99), at(99.9)}
 }
 
 // Progress describes the second that has just ended. The first, at 0 s, says that sending begins.

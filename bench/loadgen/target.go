@@ -77,6 +77,9 @@ func ParseTarget(rawURL, request string) (*Target, error) {
 	return &Target{protocol: p, url: u, address: address, request: cmp.Or(request, p.request)}, nil
 }
 
+// Address returns where the server listens.
+func (t *Target) Address() netip.AddrPort { return t.address }
+
 const connectPatience = 30 * time.Second
 
 // link is a connection that has finished its handshakes.

@@ -7,8 +7,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os/exec"
 	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -30,8 +32,8 @@ type Process struct {
 	err     error // why it exited
 }
 
-// Start runs a command made with a context, and passes each line of its output to read. When the
-// context ends the process gets SIGTERM.
+// Start runs a command made with a context, and passes each line of its output to read, unless that
+// is nil. When the context ends the process gets SIGTERM.
 func Start(name string, command *exec.Cmd, read func(line []byte) error) (*Process, error) {
 	p := &Process{name: name, command: command, spoke: make(chan struct{}), exited: make(chan struct{})}
 	var complaints bytes.Buffer
@@ -40,7 +42,11 @@ func Start(name string, command *exec.Cmd, read func(line []byte) error) (*Proce
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
 	command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
 	command.WaitDelay = patience
-	output, err := command.StdoutPipe()
+	var output io.Reader = strings.NewReader("")
+	var err error
+	if read != nil {
+		output, err = command.StdoutPipe()
+	}
 	if err == nil {
 		err = command.Start()
 	}

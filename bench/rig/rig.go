@@ -71,6 +71,20 @@ func ownCPUs() (topology.Topology, error) {
 	return cpus, nil
 }
 
+// Divide gives the load generator the first physical core, if that leaves two CPUs, and otherwise all of
+// them. The arena holds the CPUs for everything else: at most limit, unless that is 0.
+func Divide(cpus topology.Topology, limit int) (arena topology.Topology, generator topology.CPUSet) {
+	arena = slices.DeleteFunc(slices.Clone(cpus), func(cpu topology.CPU) bool { return cpu.Core == cpus[0].Core })
+	generator = cpus.Set().Without(arena.Set())
+	if len(arena) < 2 {
+		arena, generator = cpus, cpus.Set()
+	}
+	if limit != 0 {
+		arena = arena[:min(max(limit, 0), len(arena))]
+	}
+	return arena, generator
+}
+
 // Close removes all that the rig holds.
 func (r *Rig) Close() error { return errors.Join(r.root.Remove(), os.RemoveAll(r.Dir)) }
 

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,7 +32,7 @@ type ServerSpec struct {
 // Server is a running server.
 type Server struct {
 	URL, Request string
-	Port         int
+	Port         string
 	Group        Group
 
 	process   *Process
@@ -91,37 +92,50 @@ func (r *Rig) Locate(name string) (string, error) {
 // StartServer starts a server in a group, on a free loopback port, and waits until it answers.
 func (r *Rig) StartServer(ctx context.Context, group Group, spec ServerSpec) (Server, error) {
 	l, p := launch{ServerSpec: spec, rig: r}, programs[spec.Program]
-	if l.Scheme == "" {
-		l.Scheme = p.scheme
-	}
-	server := Server{Group: group}
+	l.Scheme = cmp.Or(l.Scheme, p.scheme)
 	var err error
 	if l.path, err = r.Locate(spec.Program); err != nil {
-		return server, err
+		return Server{}, err
 	}
-	if server.Port, err = freePort(); err != nil {
-		return server, err
+	if l.port, err = freePort(); err != nil {
+		return Server{}, err
 	}
-	l.port = strconv.Itoa(server.Port)
 	l.dir = filepath.Join(r.Dir, spec.Program+l.port)
 	// The server may drop its rights, and must find its files whatever the umask.
 	if err := errors.Join(os.MkdirAll(l.dir, 0o755), os.Chmod(l.dir, 0o755)); err != nil {
-		return server, err
+		return Server{}, err
 	}
-	var argv []string
-	if argv, server.Request, err = p.command(ctx, l); err != nil {
-		return server, fmt.Errorf("prepare %s: %w", spec.Program, err)
+	argv, request, err := p.command(ctx, l)
+	if err != nil {
+		return Server{}, fmt.Errorf("prepare %s: %w", spec.Program, err)
 	}
-	server.URL = l.Scheme + "://127.0.0.1:" + l.port + p.path
-	command := group.Command(ctx, argv[0], argv[1:]...)
-	command.Dir = l.dir
-	if server.process, err = Start(spec.Program, command, func([]byte) error { return nil }); err != nil {
-		return server, err
-	}
-	if server.roundTrip, err = awaitAnswers(ctx, server); err != nil {
-		server.Stop()
-	}
+	server := Server{URL: l.Scheme + "://127.0.0.1:" + l.port + p.path, Request: request, Port: l.port, Group: group}
+	err = server.Start(ctx, l.dir, argv)
 	return server, err
+}
+
+// Start runs a command line in the server's group and in a directory, which may be empty for the current
+// one. It waits until the URL answers.
+func (s *Server) Start(ctx context.Context, dir string, argv []string) error {
+	target, err := loadgen.ParseTarget(s.URL, s.Request)
+	if err != nil {
+		return err
+	}
+	// Otherwise the load would go to somebody else's server.
+	listener, err := net.Listen("tcp", target.Address().String())
+	if err != nil {
+		return fmt.Errorf("%w: give the server a port of its own", err)
+	}
+	listener.Close()
+	command := s.Group.Command(ctx, argv[0], argv[1:]...)
+	command.Dir = dir
+	if s.process, err = Start(filepath.Base(argv[0]), command, nil); err != nil {
+		return err
+	}
+	if s.roundTrip, err = awaitAnswers(ctx, target, s.process); err != nil {
+		s.Stop()
+	}
+	return err
 }
 
 // Stop lets the server tidy up before its group is removed. A killed PostgreSQL would leave shared
@@ -130,27 +144,23 @@ func (s Server) Stop() {
 	_ = s.process.Stop() // programs differ in how they report SIGTERM
 }
 
-func freePort() (int, error) {
+func freePort() (string, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
-		return 0, err
+		return "", err
 	}
-	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
+	return strconv.Itoa(listener.Addr().(*net.TCPAddr).Port), listener.Close()
 }
 
 // awaitAnswers waits until a server has answered a few requests, and returns the time of the fastest.
-func awaitAnswers(ctx context.Context, server Server) (time.Duration, error) {
-	process := server.process
-	target, err := loadgen.ParseTarget(server.URL, server.Request)
-	if err != nil {
-		return 0, err
-	}
+func awaitAnswers(ctx context.Context, target *loadgen.Target, process *Process) (time.Duration, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	fastest := patience
 	for answers := 0; answers < 5; {
 		start := time.Now()
-		if err = target.Ask(ctx); err == nil {
+		err := target.Ask(ctx)
+		if err == nil {
 			answers, fastest = answers+1, min(fastest, time.Since(start))
 			continue
 		}
@@ -193,7 +203,7 @@ func redisCommand(_ context.Context, l launch) (argv []string, request string, e
 
 func memcachedCommand(_ context.Context, l launch) ([]string, string, error) {
 	return []string{l.path, "--listen=127.0.0.1", "--port=" + l.port, "--user=nobody", "--conn-limit=4096", "--threads=" + strconv.Itoa(l.Workers)},
-		"get k" + strings.Repeat(" k", l.per(12_000)), nil
+		"get k" + strings.Repeat(" k", l.per(5_000)), nil
 }
 
 func postgresCommand(ctx context.Context, l launch) (argv []string, request string, err error) {

@@ -43,6 +43,7 @@ func rootCommand() *cobra.Command {
 		demoCommand(),
 		watchCommand(),
 		runCommand(), statusCommand(), restoreCommand(), pauseCommand(), resumeCommand(),
+		profileCommand(),
 		benchCommand(),
 	)
 	return root
@@ -53,6 +54,6 @@ func benchCommand() *cobra.Command {
 		Use:   "bench",
 		Short: "Benchmarks, and the workloads that they use",
 	}
-	bench.AddCommand(serveCommand(), batchCommand(), loadCommand(), colocationCommand(), surgeCommand())
+	bench.AddCommand(serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
 	return bench
 }

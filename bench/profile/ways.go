@@ -1,0 +1,50 @@
+package profile
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"tailor/agent/control"
+	"tailor/agent/resctrl"
+)
+
+// sweepWays takes cache ways away at half the knee's load, where the host can.
+func (p *profiler) sweepWays(ctx context.Context) error {
+	err := narrowing(resctrl.ClaimFor(p.rig.Dir), p.server.Group.Dir(), func(ways int) error {
+		_, err := p.measure(ctx, Point{Sweep: Ways, Rate: p.Knee / 2, Cores: len(p.arena), Ways: ways})
+		return err
+	})
+	if absent, ok := errors.AsType[*resctrl.AbsentError](err); ok {
+		p.NoWays = absent.Error()
+		return nil
+	}
+	return err
+}
+
+// narrowing confines a cgroup to ever fewer ways, and calls measure at each width.
+func narrowing(claim resctrl.Claim, cgroup string, measure func(ways int) error) (err error) {
+	fs, err := resctrl.Detect()
+	if err != nil {
+		return err
+	}
+	groups, err := fs.Create(claim, []string{"profile"})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, groups.Close()) }()
+	if len(groups.Ungrouped) > 0 {
+		return &resctrl.AbsentError{Reason: "resctrl has no group left for the server", Remedy: "remove one that is unused"}
+	}
+	for ways := fs.Cache.Ways; ways >= max(fs.Cache.MinWays, 1); ways = fewer(ways) {
+		masks := slices.Repeat([]uint64{1<<ways - 1}, len(fs.Cache.Domains))
+		_, err := groups.Assign([]string{cgroup}, nil)
+		if err := errors.Join(err, groups.Apply(&control.Placement{Services: []control.Slot{{Masks: masks}}})); err != nil {
+			return err
+		}
+		if err := measure(ways); err != nil {
+			return err
+		}
+	}
+	return nil
+}
