@@ -145,7 +145,9 @@ func (c *Controller) decide() (err error) {
 	c.propose(ReasonPolicy)
 	c.policy.Decide(&c.obs, &c.next)
 	for i := range c.obs.Services {
-		c.next.Services[i] = c.obs.Services[i].Clamp(c.next.Services[i])
+		service := &c.obs.Services[i]
+		service.Min = c.placer.plan.least(i, service.Max, service.Exclusive && !c.next.Overlap)
+		c.next.Services[i] = service.Clamp(c.next.Services[i])
 	}
 	return nil
 }

@@ -74,27 +74,34 @@ func (p *Plan) observation(placer *placer) policy.Observation {
 		service := &obs.Services[i]
 		service.Name, service.Target = planned.Name, planned.Target
 		service.Exclusive, service.Priority = planned.Exclusive, planned.Priority
-		least, most := planned.Min, policy.Share{}
+		var most policy.Share
 		if planned.Cores {
 			most.Cores = placer.allowed[i].Count()
 		}
 		if planned.Ways {
 			most.Ways = p.Cache.reservable()
 		}
-		if planned.Exclusive {
-			least = policy.Share{Cores: max(least.Cores, 1), Ways: max(least.Ways, p.Cache.narrowest())}
-		} else {
+		if !planned.Exclusive {
 			// Batch would overlap the last CPU anyway, so reserving it gains a shared service nothing.
 			most.Cores = min(most.Cores, obs.Cores-1)
 		}
 		service.Max = policy.Share{Cores: bounded(most.Cores, planned.Max.Cores), Ways: bounded(most.Ways, planned.Max.Ways)}
-		service.Min = policy.Share{Cores: min(least.Cores, service.Max.Cores), Ways: min(least.Ways, service.Max.Ways)}
+		service.Min = p.least(i, service.Max, planned.Exclusive)
 		service.Share = service.Min
 		if planned.Exclusive {
 			service.Share = service.Max
 		}
 	}
 	return obs
+}
+
+// least returns a service's smallest share. One that is confined to its share needs something to run on.
+func (p *Plan) least(service int, most policy.Share, confined bool) policy.Share {
+	least := p.Services[service].Min
+	if confined {
+		least = policy.Share{Cores: max(least.Cores, 1), Ways: max(least.Ways, p.Cache.narrowest())}
+	}
+	return policy.Share{Cores: min(least.Cores, most.Cores), Ways: min(least.Ways, most.Ways)}
 }
 
 func bounded(most, configured int) int {

@@ -44,6 +44,8 @@ func rootCommand() *cobra.Command {
 		watchCommand(),
 		runCommand(), statusCommand(), restoreCommand(), pauseCommand(), resumeCommand(),
 		profileCommand(),
+		simCommand(),
+		trainCommand(),
 		benchCommand(),
 	)
 	return root

@@ -8,14 +8,19 @@ import (
 	"time"
 
 	"tailor/policy"
+	"tailor/policy/dqn"
 	"tailor/policy/papers"
 	"tailor/policy/rules"
 )
+
+// Default is the policy that runs unless another is named, and the only one that the guard serves.
+const Default = "dqn"
 
 // Options adjust a policy.
 type Options struct {
 	Seed     uint64
 	Interval time.Duration // 0 keeps the policy's own
+	Model    string        // the file of the default policy's network; empty for the embedded one
 }
 
 type entry struct {
@@ -25,6 +30,7 @@ type entry struct {
 }
 
 var entries = []entry{
+	{name: Default, make: newDQN},
 	{name: "none", rule: rules.None},
 	{name: "idle", rule: rules.Idle},
 	{name: "parties", rule: rules.Parties},
@@ -33,6 +39,14 @@ var entries = []entry{
 	{name: "buffer", rule: rules.Buffer},
 	{name: "thesis", make: func(o Options) (policy.Policy, error) { return papers.Thesis.New(o.Seed), nil }},
 	{name: "rldrm", make: func(o Options) (policy.Policy, error) { return papers.RLDRM.New(o.Seed), nil }},
+}
+
+func newDQN(o Options) (policy.Policy, error) {
+	m, err := dqn.Load(o.Model)
+	if err != nil {
+		return nil, err
+	}
+	return dqn.New(m), nil
 }
 
 // Names lists the policies.

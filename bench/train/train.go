@@ -1,0 +1,196 @@
+// Package train teaches the default policy's network on simulated hosts.
+//
+// Training goes in rounds. In each, one goroutine plays episodes with the network as it was when the
+// round began, while another learns from earlier rounds. So a seed gives the same model on any number
+// of cores of one instruction set.
+package train
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"tailor/agent/control"
+	"tailor/bench/scenario"
+	"tailor/bench/sim"
+	"tailor/policy/dqn"
+	"tailor/policy/learner"
+	"tailor/policy/model"
+	"tailor/policy/nn"
+	"tailor/policy/quant"
+)
+
+// DefaultRounds is the length of the training that made the embedded model.
+const DefaultRounds = 2000
+
+var (
+	episodesPerRound = 8
+	episodeLength    = 80 * time.Second
+	updatesPerRound  = 64
+	batchSize        = 256
+	replaySize       = 1 << 20
+	// fillRounds are played before any learning, also after a resume, since the replay memory is not saved.
+	fillRounds = 20
+
+	highestRate, lowestRate = 6e-4, 1e-5
+	// averaging is how far the saved network moves towards the learning one in a round. The average is
+	// much steadier than any single one of its terms.
+	averaging    float32 = 0.02
+	hidden               = []int{128, 128}
+	huber, alpha         = 0.0, 0.4
+)
+
+// trainingSeeds marks the seeds of training scenarios, so that they are never those of a benchmark.
+const trainingSeeds = 1 << 63
+
+// Options say what to train.
+type Options struct {
+	Seed   uint64
+	Rounds int
+	// Scenarios, if any, make up half of the episodes. The rest are random, so that nothing is unlearned.
+	Scenarios []*scenario.Scenario
+	// Start, if set, is the network to begin with. Resume also takes up its count of rounds.
+	Start  *model.Model
+	Resume bool
+	// Progress is called after each round; an error from it ends the training.
+	Progress func(Progress) error
+}
+
+// Progress describes a round. QoS and Batch are simulated, and include the cost of exploring.
+type Progress struct {
+	Round      int
+	QoS, Batch float64
+	Error      float64 // mean absolute error of the Q-values
+	// Model returns the model so far, from which training can be resumed.
+	Model func() (*model.Model, error)
+}
+
+type trainer struct {
+	Options
+	learner *learner.Learner
+	average *nn.Network
+	round   int
+}
+
+// Run trains a model. If ctx ends first, it returns the model so far, which can be resumed.
+func Run(ctx context.Context, options Options) (*model.Model, error) {
+	t, err := newTrainer(options)
+	if err != nil {
+		return nil, err
+	}
+	for filled := 0; t.round < t.Rounds && ctx.Err() == nil; filled++ {
+		progress, err := t.playAndLearn(ctx, filled)
+		if err == nil && t.Progress != nil && filled >= fillRounds {
+			err = t.Progress(progress)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return t.model()
+}
+
+func newTrainer(options Options) (*trainer, error) {
+	names := dqn.Names()
+	shape := nn.Shape{Inputs: len(names.Features), Hidden: hidden, Actions: len(names.Actions), Dueling: true}
+	if options.Start != nil {
+		shape = options.Start.Float.Shape
+	}
+	l, err := learner.New(learner.Config{
+		Shape: shape, Seed: options.Seed, LearningRate: highestRate, BatchSize: batchSize, MaxGradient: 10, Huber: huber,
+		TargetEvery: updatesPerRound, ReplaySize: replaySize,
+		// Rare, costly misses are what matters, so the bias of preferring them is undone in full.
+		Alpha: alpha, Beta: 1,
+	})
+	if err != nil {
+		return nil, err
+	}
+	t := &trainer{Options: options, learner: l}
+	if options.Start != nil {
+		if err := l.SetNetwork(options.Start.Float); err != nil {
+			return nil, err
+		}
+	}
+	if options.Resume {
+		if t.round, err = strconv.Atoi(options.Start.Provenance["rounds_done"]); err != nil {
+			return nil, fmt.Errorf("the model does not say how far its training got: %w", err)
+		}
+	}
+	t.average = l.Network().Clone()
+	return t, nil
+}
+
+func (t *trainer) model() (*model.Model, error) {
+	provenance := map[string]string{
+		"seed": strconv.FormatUint(t.Seed, 10), "rounds": strconv.Itoa(t.Rounds), "rounds_done": strconv.Itoa(t.round),
+	}
+	for i, s := range t.Scenarios {
+		provenance[fmt.Sprint("scenario_", i+1)] = s.Name
+	}
+	return model.New(t.average, dqn.Names(), provenance)
+}
+
+func (t *trainer) playAndLearn(ctx context.Context, filled int) (Progress, error) {
+	actor, err := quant.Quantize(t.learner.Network())
+	if err != nil {
+		return Progress{}, fmt.Errorf("round %d: %w", t.round, err)
+	}
+	progress := Progress{Model: t.model}
+	done := float64(t.round) / float64(t.Rounds)
+	// Filling rounds do not count, but must not repeat one another.
+	rng := rand.New(rand.NewPCG(t.Seed, uint64(t.round)<<16|uint64(min(filled, fillRounds))))
+
+	var transitions []learner.Transition
+	var playing errgroup.Group
+	playing.Go(func() error {
+		for range episodesPerRound {
+			result, err := t.play(ctx, actor, rng, done, &transitions)
+			if err != nil {
+				return err
+			}
+			progress.QoS += result.QoS / float64(episodesPerRound)
+			progress.Batch += result.Batch / float64(episodesPerRound)
+		}
+		return nil
+	})
+	if filled >= fillRounds {
+		t.learner.SetLearningRate(lowestRate + (highestRate-lowestRate)*(1+math.Cos(math.Pi*done))/2)
+		for range updatesPerRound {
+			progress.Error += t.learner.Step() / float64(updatesPerRound)
+		}
+		t.round++
+		t.average.Approach(t.learner.Network(), max(averaging, 10/float32(t.round+9)))
+	}
+	if err := playing.Wait(); err != nil {
+		return Progress{}, err
+	}
+	for _, transition := range transitions {
+		t.learner.Add(transition)
+	}
+	progress.Round = t.round
+	return progress, nil
+}
+
+// play runs one episode with the guard off, so that the network learns to do without it.
+func (t *trainer) play(ctx context.Context, actor *quant.Network, rng *rand.Rand, done float64, into *[]learner.Transition) (sim.Result, error) {
+	s := scenario.Random(scenario.Ordinary, rng.Uint64()|trainingSeeds, 2, episodeLength)
+	if len(t.Scenarios) > 0 && rng.IntN(2) == 0 {
+		s = t.Scenarios[rng.IntN(len(t.Scenarios))].Excerpt(episodeLength, rng)
+	}
+	player := dqn.With(quant.NewEvaluator(actor))
+	player.Study = &dqn.Study{
+		// Some episodes are nearly greedy, to reach the states that the finished policy will be in.
+		Random: rng, Curiosity: (0.6 - 0.3*done) * math.Pow(0.05, rng.Float64()),
+		Learn: func(transition learner.Transition) {
+			transition.State, transition.Next = slices.Clone(transition.State), slices.Clone(transition.Next)
+			*into = append(*into, transition)
+		},
+	}
+	return sim.Run(ctx, s, rng.Uint64(), player, control.Options{})
+}

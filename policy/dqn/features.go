@@ -1,0 +1,154 @@
+package dqn
+
+import (
+	"math"
+
+	"tailor/policy"
+)
+
+// state collects features, and their names when asked to, so that the two cannot drift apart.
+type state struct {
+	values []float32
+	names  *[]string
+}
+
+func (s *state) put(name string, value float64) {
+	const limit = 4
+	if s.names != nil {
+		*s.names = append(*s.names, name)
+	}
+	if math.IsNaN(value) {
+		value = 0
+	}
+	s.values = append(s.values, float32(min(max(value, -limit), limit)))
+}
+
+func flag(on bool) float64 {
+	if on {
+		return 1
+	}
+	return 0
+}
+
+// squash is the identity near zero and grows as a logarithm far from it.
+func squash(x float64) float64 { return math.Copysign(2*math.Log1p(math.Abs(x)/2), x) }
+
+// logRatio is 0 when either side is unknown.
+func logRatio(a, b float64) float64 {
+	if a <= 0 || b <= 0 {
+		return 0
+	}
+	return math.Log(a / b)
+}
+
+// describe writes a service's state. Every feature is a pure number, near the range from -2 to 2, so
+// that one model fits any service on any host.
+func (h *history) describe(s *state, obs *policy.Observation, service *policy.Service) {
+	s.values = s.values[:0]
+	h.describeSetting(s, obs, service)
+	h.describeLoad(s, obs, service)
+	h.describeLatency(s, service)
+	h.describeInterference(s, obs, service)
+}
+
+func (h *history) describeSetting(s *state, obs *policy.Observation, service *policy.Service) {
+	s.put("exclusive", flag(service.Exclusive))
+	s.put("idle_class", flag(obs.IdleClass))
+	s.put("smt", flag(obs.Threads > 1))
+	s.put("cores_managed", flag(service.Max.Cores > 0))
+	s.put("ways_managed", flag(service.Max.Ways > 0))
+	s.put("packets", flag(service.Target.MaxLoss > 0))
+	s.put("unseen", h.unseen)
+	s.put("budget", math.Log10(service.Target.Budget()*100))
+	s.put("breaking_point", math.Log(h.breakingPoint(service))/2-1)
+	s.put("requests_pooled", math.Log10(1+h.slow[sumFinished])-2.5)
+	s.put("requests_since_change", math.Log10(1+h.settled[sumFinished])-2.5)
+	s.put("time_since_change", min(math.Log1p(h.sinceChange.Seconds()), 3)-1)
+	s.put("rest_left", max(1-float64(h.sinceGrowth)/float64(restAfterGrowth), 0))
+}
+
+func (h *history) describeLoad(s *state, obs *policy.Observation, service *policy.Service) {
+	held, usable := float64(obs.WholeCores(service.Share.Cores)), usableCores(obs, service)
+	now, fast, slow := h.demand(&h.now), h.demand(&h.fast), h.demand(&h.slow)
+	margin := func(cores, demand float64) float64 { return squash((cores - demand) / spread(demand)) }
+	s.put("demand", math.Log(slow+0.05)/2)
+	s.put("cores", math.Log1p(held)/2)
+	s.put("cores_of_host", 2*held/float64(service.Max.Cores+1))
+	s.put("core_step", float64(max(obs.Threads, 1))/spread(slow))
+	s.put("utilisation_now", 2*now/usable-1)
+	s.put("utilisation_fast", 3*fast/usable-1.5)
+	s.put("utilisation_slow", 3*slow/usable-1.5)
+	s.put("margin_now", margin(held, now))
+	s.put("margin_fast", margin(held, fast))
+	s.put("margin_slow", margin(held, slow))
+	s.put("margin_peak", margin(held, h.peak))
+	s.put("margin_one_less", margin(held-float64(obs.Threads), fast))
+	s.put("trend", 4*logRatio(fast+0.02, slow+0.02))
+	expected := h.slow.perSecond(sumArrivals) * h.now[sumSeconds]
+	s.put("surprise", squash((h.now[sumArrivals]-expected)/math.Sqrt(expected+1))/2)
+	s.put("volatility", 5*h.volatility)
+	s.put("backlog", math.Log1p(h.backlog/usable))
+	s.put("overdue", math.Log1p(h.overdue/h.breakingPoint(service)*4))
+	waiting := func(p *pool) float64 { return math.Log(p[sumWait]/(p[sumCPU]+1e-9)+0.002)/2 + 1.5 }
+	s.put("wait_now", waiting(&h.now))
+	s.put("wait_fast", waiting(&h.fast))
+	s.put("wait_since_change", waiting(&h.settled))
+}
+
+// usableCores is how many CPUs the service can run on.
+func usableCores(obs *policy.Observation, service *policy.Service) float64 {
+	switch {
+	case service.Max.Cores == 0:
+		return float64(obs.Cores)
+	case service.Exclusive:
+		return float64(max(obs.WholeCores(service.Share.Cores), 1))
+	}
+	return float64(service.Max.Cores + 1)
+}
+
+var (
+	fastTailNames    = [...]string{2: "fast_over_50", 3: "fast_over_70", lateMark: "fast_late"}
+	slowTailNames    = [...]string{"slow_over_15", "slow_over_30", "slow_over_50", "slow_over_70", "slow_over_85", "slow_late"}
+	settledTailNames = [...]string{1: "settled_over_30", 2: "settled_over_50", 3: "settled_over_70", 4: "settled_over_85", lateMark: "settled_late"}
+)
+
+func (h *history) describeLatency(s *state, service *policy.Service) {
+	budget := service.Target.Budget()
+	tail := func(p *pool, names *[len(tailMarks)]string) {
+		for mark, name := range names {
+			if name != "" {
+				s.put(name, math.Log10(p.perRequest(sumOver+mark)/budget+0.02))
+			}
+		}
+	}
+	tail(&h.fast, &fastTailNames)
+	tail(&h.slow, &slowTailNames)
+	tail(&h.settled, &settledTailNames)
+	s.put("late_now", math.Log1p(10*h.now[sumOver+lateMark]/h.breakingPoint(service)))
+	s.put("window_used", math.Log1p(4*h.recentLate/h.breakingPoint(service)))
+	s.put("latency_now", math.Log(h.now.perRequest(sumLatency)+0.01)/2+1)
+	s.put("latency_fast", math.Log(h.fast.perRequest(sumLatency)+0.01)+1.5)
+	s.put("cost_of_target", logRatio(h.slow.perRequest(sumCPU), service.Target.Latency.Seconds())/2+1)
+	s.put("wait_of_target", math.Log(h.slow.perRequest(sumWait)/max(service.Target.Latency.Seconds(), 1e-6)+1e-4)/3+1.5)
+}
+
+func (h *history) describeInterference(s *state, obs *policy.Observation, service *policy.Service) {
+	ways, perWay := float64(service.Share.Ways), 1/float64(max(obs.Ways, 1))
+	held, fast := float64(obs.WholeCores(service.Share.Cores)), h.demand(&h.fast)
+	cost, cpi := h.slow.perRequest(sumCPU), h.fast.perInstruction(sumCycles)
+	s.put("ways", 3*ways*perWay)
+	s.put("cost_over_lowest", 5*logRatio(cost, h.cost.lowest))
+	s.put("cost_under_highest", 5*logRatio(h.cost.highest, cost))
+	s.put("cost_trend", 5*logRatio(h.fast.perRequest(sumCPU), cost))
+	s.put("pmu", flag(cpi > 0))
+	s.put("cpi_over_lowest", 5*logRatio(cpi, h.cpi.lowest))
+	s.put("cpi_under_highest", 5*logRatio(h.cpi.highest, cpi))
+	s.put("cpi_trend", 10*logRatio(cpi, h.slow.perInstruction(sumCycles)))
+
+	lesson := h.pains / (h.pains + 0.3)
+	s.put("pain", math.Log1p(3*h.pains))
+	s.put("margin_over_pain", lesson*(squash((held-fast)/spread(fast))-h.painMargin/h.pains))
+	s.put("ways_over_pain", lesson*5*(ways-h.painWays/h.pains)*perWay)
+	s.put("cores_given_back", squash((h.mostCores-held)/spread(fast))/2)
+	s.put("ways_given_back", 3*(h.mostWays-ways)*perWay)
+}
