@@ -1,3 +1,5 @@
+# Handwriting recognition on the thesis's machine. Host, target and peak are published. The costs are
+# fitted so that the cheapest fixed allocation is the published one: 7 cores and 5 ways.
 duration: 10m
 host: {cores: 24, ways: 20, min_ways: 2, pmu: true, noise: 0.01}
 batch:
@@ -11,9 +13,9 @@ services:
     isolation: exclusive
     workers: 24
     load: {shape: ramp, low: 100, peak: 1300, stair: 100, period: 10m}
-    work: {cpu: 2.1ms, spread: 0.15, drift: 0.005}
+    work: {cpu: 1.3ms, after: 1.9ms, spread: 0.25, drift: 0.005}
     sensitivity:
-      cache: {penalty: 0.6, footprint: 0.4, warmup: 300ms}
+      cache: {penalty: 0.35, footprint: 0.24, cliff: 0.4, warmup: 300ms}
       memory: 0.1
       beside: 0.1
       migration: 50us
