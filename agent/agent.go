@@ -19,6 +19,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"tailor/agent/config"
+	"tailor/agent/control"
 	"tailor/agent/status"
 	"tailor/internal/cgroupfs"
 )
@@ -43,7 +44,9 @@ type Options struct {
 	Reload <-chan os.Signal
 	// Each, if set, is given the status once a second. It may block: seconds are then left out.
 	Each func(*status.Status)
-	Log  *slog.Logger
+	// Record, if set, is called by the loop after each step that succeeds. It must not block.
+	Record func(policy string, c *control.Controller)
+	Log    *slog.Logger
 }
 
 // agent is what the loop shares with the other goroutines.

@@ -176,6 +176,9 @@ func (l *loop) step() {
 	began := time.Now()
 	err := l.controller.Step()
 	report := l.controller.Report()
+	if l.Record != nil && err == nil {
+		l.Record(l.config.Policy, l.controller)
+	}
 	l.mend(err)
 	l.board.countStep(report, time.Since(began))
 }

@@ -22,9 +22,9 @@ import (
 
 func runCommand() *cobra.Command {
 	var (
-		path           string
-		dryRun, asJSON bool
-		duration       time.Duration
+		path, recording string
+		dryRun, asJSON  bool
+		duration        time.Duration
 	)
 	cmd := &cobra.Command{
 		Use:   "run",
@@ -34,7 +34,7 @@ Flags override TAILOR_ environment variables, which override the config.`,
 		Example: `  tailor run -c configs/tailor.yaml --dry-run
   tailor run -c configs/tailor.yaml --json --for 1m`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if duration < 0 {
 				return fmt.Errorf("--for %v is negative: give a duration such as 30s", duration)
 			}
@@ -42,6 +42,13 @@ Flags override TAILOR_ environment variables, which override the config.`,
 				Config: func(mounts cgroupfs.Mounts) (*config.Config, error) { return config.Load(path, cmd.Flags(), mounts) },
 				Policy: agent.NamedPolicy, DryRun: dryRun, For: duration,
 				Log: slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)),
+			}
+			if recording != "" {
+				finish, openErr := recordAgent(&options, recording)
+				if openErr != nil {
+					return openErr
+				}
+				defer func() { err = errors.Join(err, finish()) }()
 			}
 			return runAgent(cmd.Context(), options, cmd.OutOrStdout(), asJSON)
 		},
@@ -51,6 +58,7 @@ Flags override TAILOR_ environment variables, which override the config.`,
 	flags.BoolVar(&dryRun, "dry-run", false, "say what would be changed, and change nothing")
 	flags.BoolVar(&asJSON, "json", false, "print JSON Lines: an object per second and service, then a total")
 	flags.DurationVar(&duration, "for", 0, "stop after this long")
+	flags.StringVar(&recording, "record", "", recordUsage)
 	flags.String("policy", "dqn", "what decides")
 	flags.String("model", "", "a model `file` in place of the embedded one")
 	flags.Duration("interval", 0, "time between steps (default: the policy's own)")
