@@ -31,7 +31,7 @@ func TestGeneratorGetsAWholeCoreWhereOneIsSpare(t *testing.T) {
 func TestIntervalsFollowStudentAndDifferencesArePaired(t *testing.T) {
 	outcomes := func(work ...float64) (all []Outcome) {
 		for _, w := range work {
-			all = append(all, Outcome{BatchWork: w})
+			all = append(all, Outcome{Usage: Usage{BatchWork: w}})
 		}
 		return all
 	}

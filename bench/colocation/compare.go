@@ -62,6 +62,7 @@ type Row struct {
 	P99        Estimate `json:"p99_us"`
 	BatchWork  Estimate `json:"batch_work"`
 	BatchCores Estimate `json:"batch_cores"`
+	OtherCores Estimate `json:"other_cores"`
 	// These are differences from cpu.idle within each repeat, where cpu.idle took part.
 	QoSOverIdle   *Estimate `json:"qos_over_idle,omitempty"`
 	BatchOverIdle *Estimate `json:"batch_work_over_idle,omitempty"`
@@ -114,6 +115,7 @@ func summarise(rows []Row) {
 		row.P99 = over(func(_ int, o Outcome) float64 { return float64(o.Load.P99) })
 		row.BatchWork = over(func(_ int, o Outcome) float64 { return o.BatchWork })
 		row.BatchCores = over(func(_ int, o Outcome) float64 { return o.BatchCores })
+		row.OtherCores = over(func(_ int, o Outcome) float64 { return o.OtherCores })
 		if idle >= 0 && i != idle {
 			base := rows[idle].Outcomes
 			row.QoSOverIdle = new(over(func(repeat int, o Outcome) float64 { return o.Load.QoS - base[repeat].Load.QoS }))

@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"tailor/agent/config"
+	"tailor/agent/status"
 	"tailor/agent/topology"
 	"tailor/bench/rig"
 )
@@ -86,10 +87,7 @@ func (t *trial) arrange() error {
 
 // AgentTotal is the agent's own account of a trial.
 type AgentTotal struct {
-	Steps   int     `json:"steps"`
-	Changes int     `json:"changes"`
-	StepP50 float64 `json:"step_p50_us"`
-	StepP99 float64 `json:"step_p99_us"`
+	status.Total
 	// Restored says that SIGTERM left both groups' CPUs, class and weight as they were at first.
 	Restored bool `json:"restored"`
 }
@@ -114,7 +112,14 @@ func (t *trial) startAgent(ctx context.Context) (stop func() (*AgentTotal, error
 	command := exec.CommandContext(ctx, t.lab.rig.Tailor, "run", "--json", "-c", path)
 	// The user's TAILOR_ variables are meant for the real agent, and would override the file.
 	command.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "TAILOR_") })
-	agent, err := rig.Start("the agent", command, func(line []byte) error { return json.Unmarshal(line, &total) })
+	agent, err := rig.Start("the agent", command, func(line []byte) error {
+		var second status.Service
+		err := json.Unmarshal(line, &second)
+		if second.Allocation != nil {
+			t.ways.Store(int64(second.Ways))
+		}
+		return errors.Join(err, json.Unmarshal(line, &total))
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -143,7 +148,8 @@ func (t *trial) writeConfig() (path string, err error) {
 			"slo": object{"percentile": percentile, "latency": t.Setup.Target.Duration().String()},
 		}},
 		"batch": []object{{"cgroup": t.batch.Name}},
-		"guard": !t.Contender.unguarded, "model": t.lab.model, "state_dir": dir, "listen": "",
+		"guard": !t.Contender.unguarded, "policy": t.lab.options.Policy, "model": t.lab.options.Model,
+		"state_dir": dir, "listen": "",
 	})
 	path = filepath.Join(dir, "tailor.yaml")
 	return path, errors.Join(err, os.WriteFile(path, text, 0o600))

@@ -32,12 +32,14 @@ const (
 	calibration = 2 * time.Second
 )
 
-// Servers are the programs that can play the service.
-var Servers = []string{"bench", "nginx", "redis"}
+// Servers are the programs that can play the service. The working set of bench-8mib lives in the
+// last-level cache, where batch work can evict it even from the idle class.
+var Servers = []string{"bench", "bench-8mib", "nginx", "redis"}
 
 // Options are what every experiment needs.
 type Options struct {
 	Tailor string // the path of the tailor program
+	Policy string // the agent's
 	Model  string // a model file for the agent, or empty for the embedded one
 	CPUs   int    // the most CPUs for the service and batch to share, or 0 for all
 }
@@ -49,8 +51,8 @@ type Lab struct {
 	// Generator holds the load generator's CPUs. On a small machine they are the arena's.
 	Generator topology.CPUSet
 
-	rig   *rig.Rig
-	model string
+	rig     *rig.Rig
+	options Options
 }
 
 // Open prepares a lab for the given contenders. The caller must Close it.
@@ -68,7 +70,7 @@ func Open(options Options, chosen []Contender) (*Lab, error) {
 	if err != nil {
 		return nil, err
 	}
-	lab := &Lab{rig: r, model: options.Model}
+	lab := &Lab{rig: r, options: options}
 	lab.Arena, lab.Generator = rig.Divide(r.CPUs, options.CPUs)
 	if len(lab.Arena) < 2 {
 		return nil, errors.Join(errors.New("sharing a machine takes at least 2 CPUs"), r.Close())

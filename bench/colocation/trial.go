@@ -3,6 +3,7 @@ package colocation
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -38,15 +39,24 @@ type Placement struct {
 type Second struct {
 	Load      loadgen.Progress
 	Placement Placement
+	Ways      int     // that the agent says it keeps batch out of
 	BatchWork float64 // relative to running alone
+}
+
+// Usage is what became of the arena's CPUs during a trial's load.
+type Usage struct {
+	// BatchWork is relative to running alone, and BatchCores is the CPU time that it took.
+	BatchWork  float64 `json:"batch_work"`
+	BatchCores float64 `json:"batch_cores"`
+	// OtherCores went to neither the service nor batch: to the generator, the agent, other programs
+	// or other virtual machines.
+	OtherCores float64 `json:"other_cores"`
 }
 
 // Outcome is what a trial measured.
 type Outcome struct {
 	Load loadgen.Total `json:"load"`
-	// BatchWork is relative to running alone, and BatchCores is the CPU time that it took.
-	BatchWork  float64     `json:"batch_work"`
-	BatchCores float64     `json:"batch_cores"`
+	Usage
 	Agent      *AgentTotal `json:"agent,omitempty"`
 	Placements []Placement `json:"placements,omitempty"`
 }
@@ -57,6 +67,7 @@ type trial struct {
 	service, batch rig.Group
 	server         rig.Server
 	job            *rig.Batch
+	ways           atomic.Int64
 }
 
 // Run carries out a trial.
@@ -106,7 +117,7 @@ func (t *trial) measure(ctx context.Context) (outcome Outcome, err error) {
 	progress := func(p loadgen.Progress) {
 		if p.Seconds == 0 {
 			group.Go(func() (err error) {
-				outcome.BatchWork, outcome.BatchCores, err = t.batchOver(ctx, t.Schedule.Length())
+				outcome.Usage, err = t.usageOver(ctx, t.Schedule.Length())
 				return err
 			})
 			group.Go(func() (err error) {
@@ -114,7 +125,7 @@ func (t *trial) measure(ctx context.Context) (outcome Outcome, err error) {
 				return err
 			})
 		} else if placement, err := t.placement(p.Seconds); err == nil && t.Watch != nil {
-			t.Watch(Second{Load: p, Placement: placement, BatchWork: t.job.RateSince(previous) / t.Setup.BatchAlone})
+			t.Watch(Second{Load: p, Placement: placement, Ways: int(t.ways.Load()), BatchWork: t.job.RateSince(previous) / t.Setup.BatchAlone})
 		}
 		previous = t.job.Progress()
 	}
@@ -129,17 +140,26 @@ func (t *trial) measure(ctx context.Context) (outcome Outcome, err error) {
 	return outcome, err
 }
 
-func (t *trial) batchOver(ctx context.Context, length time.Duration) (work, cores float64, err error) {
+func (t *trial) usageOver(ctx context.Context, length time.Duration) (Usage, error) {
+	// read returns the CPU time of batch, and all that is accounted for.
+	read := func() (batch, known time.Duration, err error) {
+		batch, batchErr := t.batch.CPUTime()
+		service, serviceErr := t.service.CPUTime()
+		idle, err := rig.IdleTime(t.lab.Arena.Set())
+		return batch, batch + service + idle, errors.Join(batchErr, serviceErr, err)
+	}
 	start, first := time.Now(), t.job.Progress()
-	before, err := t.batch.CPUTime()
-	if err != nil {
-		return 0, 0, err
+	batchBefore, knownBefore, err := read()
+	if err := errors.Join(err, rig.Sleep(ctx, length)); err != nil {
+		return Usage{}, err
 	}
-	if err := rig.Sleep(ctx, length); err != nil {
-		return 0, 0, err
-	}
-	after, err := t.batch.CPUTime()
-	return t.job.RateSince(first) / t.Setup.BatchAlone, (after - before).Seconds() / time.Since(start).Seconds(), err
+	batch, known, err := read()
+	seconds := time.Since(start).Seconds()
+	return Usage{
+		BatchWork:  t.job.RateSince(first) / t.Setup.BatchAlone,
+		BatchCores: (batch - batchBefore).Seconds() / seconds,
+		OtherCores: max(float64(len(t.lab.Arena))-(known-knownBefore).Seconds()/seconds, 0),
+	}, err
 }
 
 func (t *trial) placement(seconds float64) (Placement, error) {

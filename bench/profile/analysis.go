@@ -2,6 +2,7 @@ package profile
 
 import (
 	"math"
+	"slices"
 
 	"gonum.org/v1/gonum/stat"
 
@@ -13,6 +14,10 @@ import (
 // run lasts, from deciding the matter alone.
 func knee(points []Point) Point {
 	height := func(p Point) float64 { return math.Log(float64(p.Client.P99)) }
+	points = slices.DeleteFunc(slices.Clone(points), func(p Point) bool { return p.Client.P99 == 0 }) // no request fell due
+	if len(points) == 0 {
+		return Point{}
+	}
 	first, last := points[0], points[len(points)-1]
 	slope := (height(last) - height(first)) / (last.Rate - first.Rate)
 	best, deepest := first, 0.0

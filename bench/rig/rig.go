@@ -15,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"tailor/agent/topology"
@@ -32,7 +33,7 @@ type Rig struct {
 
 	root   *cgroupfs.Scratch
 	groups int
-	steps  map[time.Duration]int // of the bench service, by the cost of a request
+	steps  map[work]int
 }
 
 // Open makes a rig. The caller must Close it.
@@ -45,7 +46,7 @@ func Open(tailor string) (*Rig, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w (this needs root and a writable cgroup hierarchy)", err)
 	}
-	r := &Rig{Tailor: tailor, CPUs: cpus, root: root, steps: map[time.Duration]int{}}
+	r := &Rig{Tailor: tailor, CPUs: cpus, root: root, steps: map[work]int{}}
 	if r.Dir, err = os.MkdirTemp("", "tailor-bench-"); err == nil {
 		err = os.Chmod(r.Dir, 0o755)
 	}
@@ -87,6 +88,20 @@ func Divide(cpus topology.Topology, limit int) (arena topology.Topology, generat
 
 // Close removes all that the rig holds.
 func (r *Rig) Close() error { return errors.Join(r.root.Remove(), os.RemoveAll(r.Dir)) }
+
+// IdleTime returns how long the given CPUs have had nothing to run.
+func IdleTime(cpus topology.CPUSet) (time.Duration, error) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return 0, err
+	}
+	stat, err := proc.Stat()
+	var seconds float64
+	for cpu := range cpus.All() {
+		seconds += stat.CPU[int64(cpu)].Idle + stat.CPU[int64(cpu)].Iowait
+	}
+	return time.Duration(seconds * float64(time.Second)), err
+}
 
 // Group is a scratch cgroup of the rig.
 type Group struct{ *cgroupfs.Scratch }
@@ -149,7 +164,7 @@ func (g Group) CPUTime() (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	var micros time.Duration
+	var micros int64
 	_, err = fmt.Sscanf(string(stat), "usage_usec %d", &micros)
-	return micros * time.Microsecond, err
+	return time.Duration(micros) * time.Microsecond, err
 }

@@ -19,7 +19,7 @@ import (
 
 // ServerSpec says which server to run.
 type ServerSpec struct {
-	// Program is bench, go-http, grpc, memcached, nginx, postgres or redis.
+	// Program is bench, bench-8mib, go-http, grpc, memcached, nginx, postgres or redis.
 	Program string
 	// Scheme is the protocol, as the load generator names it. Empty picks the program's usual one.
 	Scheme string
@@ -53,21 +53,25 @@ func (l launch) per(millisecond int) int {
 	return int(float64(millisecond) * l.Cost.Seconds() * 1000)
 }
 
+// commandLine prepares a server's files, and says how to start it and what to ask it.
+type commandLine func(context.Context, launch) (argv []string, request string, err error)
+
 // program is how to run one kind of server.
 type program struct {
 	file, source string // the executable, and how to get it
 	scheme, path string // of its URL
-	command      func(context.Context, launch) (argv []string, request string, err error)
+	command      commandLine
 }
 
 var programs = map[string]program{
-	"bench":     {scheme: "bench", command: benchCommand},
-	"go-http":   {scheme: "http", command: benchCommand},
-	"grpc":      {"grpcserver", "go build -o DIR ./bench/grpcserver, with DIR on PATH", "grpc", "/grpc.health.v1.Health/Check", grpcCommand},
-	"memcached": {"memcached", "apt install memcached", "memcached", "", memcachedCommand},
-	"nginx":     {"nginx", "apt install nginx", "http", "/page.txt", nginxCommand},
-	"postgres":  {"postgres", "apt install postgresql", "postgres", "", postgresCommand},
-	"redis":     {"redis-server", "apt install redis-server", "redis", "", redisCommand},
+	"bench":      {scheme: "bench", command: benchCommand(workload.DefaultWorkingSet)},
+	"bench-8mib": {scheme: "bench", command: benchCommand(8 << 20)},
+	"go-http":    {scheme: "http", command: benchCommand(workload.DefaultWorkingSet)},
+	"grpc":       {"grpcserver", "go build -o DIR ./bench/grpcserver, with DIR on PATH", "grpc", "/grpc.health.v1.Health/Check", grpcCommand},
+	"memcached":  {"memcached", "apt install memcached", "memcached", "", memcachedCommand},
+	"nginx":      {"nginx", "apt install nginx", "http", "/page.txt", nginxCommand},
+	"postgres":   {"postgres", "apt install postgresql", "postgres", "", postgresCommand},
+	"redis":      {"redis-server", "apt install redis-server", "redis", "", redisCommand},
 }
 
 // Locate returns the path of a server's executable, or an error that says how to get it.
@@ -175,23 +179,32 @@ func awaitAnswers(ctx context.Context, target *loadgen.Target, process *Process)
 	return fastest, nil
 }
 
-// steps turns a cost into work once, so that every server of a rig does exactly the same.
-func (l launch) steps() string {
-	if _, known := l.rig.steps[l.Cost]; !known {
-		l.rig.steps[l.Cost] = workload.NewWorkingSet(workload.DefaultWorkingSet).StepsFor(l.Cost)
-	}
-	return strconv.Itoa(l.rig.steps[l.Cost])
+// work is what a request to the bench service should cost, in a working set of some size.
+type work struct {
+	cost  time.Duration
+	bytes int
 }
 
-func benchCommand(_ context.Context, l launch) ([]string, string, error) {
-	return []string{
-		l.path, "bench", "serve", "--port", l.port, "--steps", l.steps(), "--workers", strconv.Itoa(l.Workers),
-		"--http=" + strconv.FormatBool(l.Scheme != "bench"),
-	}, "", nil
+// steps turns a cost into steps once, so that every server of a rig does exactly the same.
+func (l launch) steps(workingSet int) string {
+	w := work{l.Cost, workingSet}
+	if _, known := l.rig.steps[w]; !known {
+		l.rig.steps[w] = workload.NewWorkingSet(workingSet).StepsFor(l.Cost)
+	}
+	return strconv.Itoa(l.rig.steps[w])
+}
+
+func benchCommand(workingSet int) commandLine {
+	return func(_ context.Context, l launch) ([]string, string, error) {
+		return []string{
+			l.path, "bench", "serve", "--port", l.port, "--workers", strconv.Itoa(l.Workers), "--http=" + strconv.FormatBool(l.Scheme != "bench"),
+			"--working-set-kib", strconv.Itoa(workingSet >> 10), "--steps", l.steps(workingSet),
+		}, "", nil
+	}
 }
 
 func grpcCommand(_ context.Context, l launch) ([]string, string, error) {
-	return []string{l.path, "-port", l.port, "-steps", l.steps()}, "", nil
+	return []string{l.path, "-port", l.port, "-steps", l.steps(workload.DefaultWorkingSet)}, "", nil
 }
 
 func redisCommand(_ context.Context, l launch) (argv []string, request string, err error) {

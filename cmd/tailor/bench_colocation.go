@@ -18,6 +18,7 @@ import (
 )
 
 func labFlags(command *cobra.Command, options *colocation.Options) {
+	command.Flags().StringVar(&options.Policy, "policy", "dqn", "the agent's policy")
 	command.Flags().StringVar(&options.Model, "model", "", "model `file` for the agent (default the embedded one)")
 	if options.CPUs == 0 {
 		command.Flags().IntVar(&options.CPUs, "cpus", 0, "the most CPUs for the service and batch to share (default all)")
@@ -131,7 +132,7 @@ func (run colocationRun) all(ctx context.Context, out, progress io.Writer, lab *
 func printComparison(out io.Writer, lab *colocation.Lab, setup colocation.Setup, rows []colocation.Row) {
 	fmt.Fprintf(out, "%v\nThe load went from %.0f/s to %.0f/s and back.\n\n", setup, setup.Low, setup.Peak)
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
-	header := []string{"", "QoS %", "p50 ms", "p99 ms", "batch work %", "batch CPUs"}
+	header := []string{"", "QoS %", "p50 ms", "p99 ms", "batch work %", "batch CPUs", "other CPUs"}
 	repeated := len(rows[0].Outcomes) > 1
 	if repeated {
 		header = append(header, "QoS less cpu.idle's", "work less cpu.idle's")
@@ -141,7 +142,7 @@ func printComparison(out io.Writer, lab *colocation.Lab, setup colocation.Setup,
 	for _, r := range rows {
 		cells := []string{
 			r.Title, interval(&r.QoS, 100, 0), interval(&r.P50, 1e-3, 2), interval(&r.P99, 1e-3, 1), interval(&r.BatchWork, 100, 1),
-			interval(&r.BatchCores, 1, 2), interval(r.QoSOverIdle, 100, 0), interval(r.BatchOverIdle, 100, 1),
+			interval(&r.BatchCores, 1, 2), interval(&r.OtherCores, 1, 2), interval(r.QoSOverIdle, 100, 0), interval(r.BatchOverIdle, 100, 1),
 		}
 		fmt.Fprintln(table, strings.Join(cells[:len(header)], "\t"))
 		for _, o := range r.Outcomes {
@@ -152,6 +153,7 @@ func printComparison(out io.Writer, lab *colocation.Lab, setup colocation.Setup,
 	}
 	table.Flush()
 	fmt.Fprintln(out, "\nQoS is the share of 2 s windows that met the target at the client. Batch work is relative to running alone.")
+	fmt.Fprintln(out, "Other CPUs went to neither side: to the load generator, the agent and whatever else the machine ran.")
 	if repeated {
 		fmt.Fprintf(out, "Each figure is the mean of %d trials, with its 95%% interval.\n", len(rows[0].Outcomes))
 	}

@@ -100,8 +100,9 @@ func (run surgeRun) print(out io.Writer, contender colocation.Contender, r coloc
 	phase(run.Low, run.Before, "one CPU", r.Shrink, r.OneBefore)
 	phase(run.High, run.During, "two CPUs", r.Grow, r.TwoDuring)
 	phase(run.Low, run.After, "one CPU", r.HandBack, r.OneAfter)
-	fmt.Fprintf(out, "  QoS %.0f%%, p99 %v, batch work %.0f%%, %d changes of cpuset\n", 100*r.Load.QoS, r.Load.P99, 100*r.BatchWork, len(r.Placements)-1)
+	fmt.Fprintf(out, "  QoS %.0f%%, p99 %v, batch work %.0f%%; other work took %.2f CPUs\n", 100*r.Load.QoS, r.Load.P99, 100*r.BatchWork, r.OtherCores)
 	if r.Agent != nil {
+		fmt.Fprintf(out, "  the guard caused %d of the agent's %d changes\n", r.Agent.GuardChanges, r.Agent.Changes)
 		fmt.Fprintf(out, "  SIGTERM restored CPUs, class and weight: %v\n", r.Agent.Restored)
 	}
 }

@@ -54,15 +54,18 @@ func showDemo(ctx context.Context, out io.Writer, lab *colocation.Lab, server, b
 	comparison.Begin = func(trial colocation.Trial) {
 		turn++
 		fmt.Fprintf(out, "\n%d of %d: %s\n", turn, len(comparison.Contenders), trial.Contender.Title)
-		fmt.Fprintf(out, liveRow, "time", "load", "p99", fmt.Sprintf("%*s", gaugeTarget+1, "target "+setup.Target.String()+" |"), "service on", "batch on", "batch work")
+		fmt.Fprintf(out, liveRow, "time", "load", "p99", fmt.Sprintf("%*s", gaugeTarget+1, "target "+setup.Target.String()+" |"), "service on", "batch on", "ways", "batch work")
 	}
 	comparison.Watch = func(s colocation.Second) {
+		if s.Load.Seconds > comparison.Length.Seconds() {
+			return // only the last replies are awaited
+		}
 		p99, bar := s.Load.P99.String(), gauge(s.Load.P99/setup.Target)
 		if s.Load.Answered == 0 {
 			p99 = "none"
 		}
 		fmt.Fprintf(out, liveRow, fmt.Sprintf("%.0fs", s.Load.Seconds), fmt.Sprintf("%d/s", s.Load.Requests), p99, bar,
-			s.Placement.Service, s.Placement.Batch, fmt.Sprintf("%.0f%%", 100*s.BatchWork))
+			s.Placement.Service, s.Placement.Batch, s.Ways, fmt.Sprintf("%.0f%%", 100*s.BatchWork))
 	}
 	rows, err := lab.Compare(ctx, setup, comparison)
 	if err != nil {
@@ -75,7 +78,7 @@ func showDemo(ctx context.Context, out io.Writer, lab *colocation.Lab, server, b
 }
 
 const (
-	liveRow                 = "%4s %7s %7s  %-22s %-11v %-11v %10s\n"
+	liveRow                 = "%4s %7s %7s  %-22s %-11v %-11v %4v %11s\n"
 	gaugeTarget, gaugeWidth = 14, 21
 )
 

@@ -1,0 +1,118 @@
+package colocation
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"tailor/internal/cgroupfs"
+	"tailor/internal/testenv"
+)
+
+// machine runs the tailor program, and checks that it leaves nothing behind.
+type machine struct {
+	cgroupfs.Mounts
+	tailor string
+}
+
+func (m machine) command(t *testing.T, args ...string) (*exec.Cmd, *bytes.Buffer) {
+	t.Helper()
+	temp := t.TempDir()
+	// A server that drops its rights must be able to reach its files.
+	if err := os.Chmod(filepath.Dir(temp), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	command, complaints := exec.Command(m.tailor, args...), new(bytes.Buffer)
+	command.Env, command.Stderr = append(os.Environ(), "TMPDIR="+temp), complaints
+	t.Cleanup(func() {
+		for _, dir := range []string{m.Unified, m.CPUSet, m.CPU} {
+			if left, _ := filepath.Glob(fmt.Sprintf("%s/tailor-bench-%d-*", dir, command.Process.Pid)); left != nil {
+				t.Errorf("cgroups were left behind: %v", left)
+			}
+		}
+		if left, _ := os.ReadDir(temp); len(left) > 0 {
+			t.Errorf("files were left behind: %v", left)
+		}
+	})
+	return command, complaints
+}
+
+func TestCommands(t *testing.T) {
+	m := machine{Mounts: testenv.Scratch(t).Mounts, tailor: testenv.Build(t, "tailor/cmd/tailor")}
+	for name, test := range map[string]func(*testing.T){
+		"colocation": m.testColocation, "surge": m.testSurge, "interrupted demo": m.testInterruptedDemo,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t)
+		})
+	}
+}
+
+// decodeLines runs a command and decodes its first lines of output, one into each value.
+func (m machine) decodeLines(t *testing.T, args string, values ...any) {
+	t.Helper()
+	command, complaints := m.command(t, strings.Fields(args)...)
+	output, err := command.Output()
+	if err != nil {
+		t.Fatalf("%v: %s", err, complaints)
+	}
+	lines := json.NewDecoder(bytes.NewReader(output))
+	for _, value := range values {
+		if err := lines.Decode(value); err != nil {
+			t.Fatalf("%v in %s", err, output)
+		}
+	}
+}
+
+func (m machine) testColocation(t *testing.T) {
+	var idle, shared struct{ Outcome Outcome }
+	var total struct{ Tables []struct{ Rows []Row } }
+	m.decodeLines(t, "bench colocation --json --policy buffer --servers bench --batch cpu --contenders idle,shared --cpus 2 --for 2s --repeats 1", &idle, &shared, &total)
+	if a, b := idle.Outcome.Load, shared.Outcome.Load; a.Requests != b.Requests || a.Answered == 0 || b.Answered == 0 {
+		t.Errorf("the contenders must get the same requests and answer some: %+v and %+v", a, b)
+	}
+	if agent := shared.Outcome.Agent; idle.Outcome.Agent != nil || agent == nil || agent.Steps == 0 || !agent.Restored {
+		t.Errorf("the agent's account is %+v", agent)
+	}
+	if row := total.Tables[0].Rows[1]; row.BatchOverIdle.Mean != shared.Outcome.BatchWork-idle.Outcome.BatchWork {
+		t.Errorf("the total %+v does not follow from the trials", row)
+	}
+}
+
+func (m machine) testSurge(t *testing.T) {
+	testenv.Program(t, "nginx")
+	var split struct{ Response Response }
+	m.decodeLines(t, "bench surge --json --contenders static --before 500ms --during 500ms --after 500ms", &split)
+	r := split.Response
+	if len(r.Placements) != 1 || !r.Placements[0].Service.Intersect(r.Placements[0].Batch).Empty() || r.Grow != nil || r.HandBack == nil {
+		t.Errorf("a static split must keep the service on one CPU of its own: %+v", r)
+	}
+}
+
+func (m machine) testInterruptedDemo(t *testing.T) {
+	command, complaints := m.command(t, "demo", "--cpus", "2", "--for", "1h")
+	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	output, err := command.StdoutPipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := command.Start(); err != nil {
+		t.Fatal(err)
+	}
+	for lines := bufio.NewScanner(output); lines.Scan(); {
+		if strings.HasPrefix(lines.Text(), "  1s") {
+			_ = syscall.Kill(-command.Process.Pid, syscall.SIGINT) // as a terminal sends it
+		}
+	}
+	if err := command.Wait(); err == nil || complaints.String() != "tailor: interrupted\n" {
+		t.Errorf("ended with %v: %s", err, complaints)
+	}
+}
