@@ -93,7 +93,7 @@ func (t *Target) connect(ctx context.Context) (link, error) {
 	dialer := net.Dialer{Timeout: connectPatience, KeepAlive: -1}
 	tcp, err := dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, t.address)
 	if err != nil {
-		return link{}, err
+		return link{}, fmt.Errorf("connect to %s: %w", t.address, cmp.Or(errors.Unwrap(err), err))
 	}
 	forget := context.AfterFunc(ctx, func() { tcp.Close() })
 	l := link{close: func() { forget(); tcp.Close() }}

@@ -223,7 +223,7 @@ func postgresCommand(ctx context.Context, l launch) (argv []string, request stri
 	// PostgreSQL refuses to run as root.
 	const nobody = 65534
 	asNobody := func(argv ...string) []string {
-		return append([]string{"setpriv", "--reuid", strconv.Itoa(nobody), "--regid", strconv.Itoa(nobody), "--clear-groups"}, argv...)
+		return append([]string{"setpriv", "--reuid", strconv.Itoa(nobody), "--regid", strconv.Itoa(nobody), "--clear-groups", "--pdeathsig", "keep"}, argv...)
 	}
 	if err := os.Chown(l.dir, nobody, nobody); err != nil {
 		return nil, "", err

@@ -34,7 +34,8 @@ type Service struct {
 	Workers int
 }
 
-func (s Service) check() error {
+// Check refuses a service that cannot run.
+func (s Service) Check() error {
 	if s.Workers < 1 || s.Steps < 0 || !(s.Spread >= 0) {
 		return errors.New("the service needs at least 1 worker, and a cost and spread of 0 or more")
 	}
@@ -50,9 +51,6 @@ func (s Service) Handle() {
 // ServeWeb runs the service as an ordinary net/http server until ctx ends. The Go runtime then
 // schedules its requests.
 func (s Service) ServeWeb(ctx context.Context, listener *net.TCPListener) error {
-	if err := s.check(); err != nil {
-		return err
-	}
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(s.Workers))
 	server := http.Server{Protocols: new(http.Protocols), Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		s.Handle()
@@ -67,11 +65,8 @@ func (s Service) ServeWeb(ctx context.Context, listener *net.TCPListener) error 
 	return nil
 }
 
-// Serve runs the service until ctx ends.
+// Serve runs a checked service until ctx ends.
 func (s Service) Serve(ctx context.Context, listener *net.TCPListener) error {
-	if err := s.check(); err != nil {
-		return err
-	}
 	queue, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
 		return fmt.Errorf("make an epoll queue: %w", err)

@@ -31,6 +31,9 @@ func serveCommand() *cobra.Command {
 			if !command.Flags().Changed("steps") {
 				service.Steps = service.Set.StepsFor(cost)
 			}
+			if err := service.Check(); err != nil {
+				return err
+			}
 			listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: int(port)})
 			if err != nil {
 				return err
