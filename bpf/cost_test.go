@@ -216,16 +216,25 @@ func (r *redis) startBpftrace(b *testing.B) (programs []*ebpf.Program, stop func
 func BenchmarkRedis(b *testing.B) {
 	sockets := ownSockets(b)
 	r := startRedis(b, "-t", "get")
+	// The kernel starts to sample once a read has shown it the rate.
+	attach := func(read bool) func(*testing.B) ([]*ebpf.Program, func()) {
+		return func(*testing.B) ([]*ebpf.Program, func()) {
+			probe := must(sockets.Attach(r.group.Dir(), Options{Percentile: 99}))
+			if time.Sleep(30 * time.Millisecond); read {
+				probe.Read(new(Traffic))
+			}
+			time.Sleep(50 * time.Millisecond)
+			return []*ebpf.Program{sockets.objects.TailorIngress, sockets.objects.TailorEgress}, func() { check(probe.Close()) }
+		}
+	}
 	tools := []struct {
 		name        string
 		start       func(*testing.B) ([]*ebpf.Program, func())
 		lost, spent []float64
 	}{
 		{name: "bpftrace", start: r.startBpftrace},
-		{name: "tailor", start: func(*testing.B) ([]*ebpf.Program, func()) {
-			probe := must(sockets.Attach(r.group.Dir(), Options{Percentile: 99}))
-			return []*ebpf.Program{sockets.objects.TailorIngress, sockets.objects.TailorEgress}, func() { check(probe.Close()) }
-		}},
+		{name: "tailor", start: attach(true)},
+		{name: "unsampled", start: attach(false)},
 	}
 	var rates, busyShares []float64
 	for b.Loop() {

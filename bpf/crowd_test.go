@@ -30,24 +30,25 @@ func TestFiftyThousandConnections(t *testing.T) {
 	sockets := ownSockets(t)
 	meter := measureWith(t, sockets, group, Options{Target: time.Millisecond, Ceiling: time.Hour})
 	enterOwnNetwork(t)
-	const crowd, port = 50_000, 80
+	const port = 80
+	connections := 50_000
+	if testenv.Emulated() {
+		connections = 500
+	}
 	check(os.WriteFile("/proc/sys/net/core/somaxconn", []byte("65535"), 0))
 	listener := int(socketIn(t, group, unix.AF_INET, unix.SOCK_STREAM).Fd())
 	check(unix.Bind(listener, &unix.SockaddrInet4{Port: port}))
-	check(unix.Listen(listener, crowd))
+	check(unix.Listen(listener, connections))
 
-	// An emulated machine gets as far as it can in the time.
-	connections := 0
-	for start := time.Now(); connections < crowd && time.Since(start) < 12*time.Second; connections++ {
+	for i := range connections {
 		client := must(unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0))
-		address := &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, byte(1 + connections%16)}, Port: port}
+		address := &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, byte(1 + i%16)}, Port: port}
 		for unix.Connect(client, address) == unix.EINTR {
 			continue
 		}
 		must(unix.Write(client, []byte("request")))
 		check(unix.Close(client))
 	}
-	t.Logf("%d connections", connections)
 	meter.await(0, connections, connections)
 
 	buffer := make([]byte, 16)

@@ -51,11 +51,14 @@ func FuzzConversation(f *testing.F) {
 		{grpcCall(7) + grpcCall(0x7fffffff), "\x00\x00\x00\xff\x00\x00\x00\x00\x00", clientHello},
 	} {
 		f.Add(strings.Join(packets, turn), uint64(0))
-		f.Add(strings.Join(packets, turn), uint64(0x55555555_55555554))
+		f.Add(strings.Join(packets, turn), uint64(0xd5555555_55555554))
 	}
 	f.Fuzz(func(t *testing.T, script string, leftUnread uint64) {
 		start := time.Now()
 		client, service := server{listener.Listener, t}.connect()
+		if leftUnread>>63 == 1 {
+			warmUp(client, service)
+		}
 		ends, unread := [2]end{client, service}, [2]string{}
 		for i, packet := range strings.Split(script[:min(len(script), 8000)], turn) {
 			ends[i%2].say(packet)

@@ -260,6 +260,12 @@ func (m *meter) await(answered, inFlight, overdue int) {
 	})
 }
 
+// awaitArrival is needed because a write may return before the kernel has delivered it.
+func (m *meter) awaitArrival() {
+	m.t.Helper()
+	pollUntil(m.t, func() string { return unless(m.update().InFlight > 0, "nothing is in flight") })
+}
+
 // expect checks that a percentile is between two durations, to the width of a bucket.
 func (m *meter) expect(percentile float64, atLeast, atMost time.Duration) {
 	m.t.Helper()

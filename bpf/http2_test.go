@@ -78,6 +78,7 @@ func TestFirstPacketsOfHTTP2(t *testing.T) {
 		client := server.dial()
 		start := time.Now()
 		client.say(http2.ClientPreface + settingsFrames + grpcCall(1))
+		meter.awaitArrival()
 		time.Sleep(work)
 		service := server.accept()
 		service.hear(http2.ClientPreface + settingsFrames + grpcCall(1))

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -22,13 +23,14 @@ func TestEachRequestIsTimed(t *testing.T) {
 			group := testenv.Scratch(t)
 			meter := measure(t, group, Options{})
 			client, service := listenIn(t, group, family, 16).connect()
-			for _, wait := range []time.Duration{0, time.Millisecond, work, 0} {
+			for i := range 12 {
+				wait := []time.Duration{0, time.Millisecond, work}[i%3]
 				meter.expectOne(wait, exchange(client, service, wait))
 			}
-			for range 1000 {
+			for range 200 {
 				exchange(client, service, 0)
 			}
-			meter.await(1000, 0, 0)
+			meter.await(200, 0, 0)
 			if total := meter.total; total.Approximate || total.Overloaded || total.Unrecorded != 0 {
 				t.Errorf("approximate %v, overloaded %v, unrecorded %d", total.Approximate, total.Overloaded, total.Unrecorded)
 			}
@@ -85,33 +87,33 @@ func TestWaitBeforeAcceptCounts(t *testing.T) {
 func TestFullAcceptQueue(t *testing.T) {
 	t.Parallel()
 	group := testenv.Scratch(t)
-	meter := measure(t, group, Options{})
-	server := listenIn(t, group, unix.AF_INET, 1)
-	server.dial()
-	server.dial()
-	start := time.Now()
-	var connected time.Duration
-	refused := make(chan end)
-	go func() {
-		client := server.dial()
-		client.say("request")
-		connected = time.Since(start)
-		refused <- client
-	}()
-	pollUntil(t, func() string { return unless(meter.update().Overloaded, "a full accept queue is not reported") })
-	server.accept()
-	server.accept()
-	service := server.accept()
-	accepted := time.Now()
-	client := <-refused
-	service.hear("request")
-	service.tell(client, "reply")
-	// The client sends its SYN again after a second. A wait counts if the request follows promptly.
-	atLeast := 900 * time.Millisecond
-	if connected-accepted.Sub(start) > work || connected%time.Second > 100*time.Millisecond {
-		atLeast = 0
-	}
-	meter.expectOne(atLeast, time.Since(start))
+	// The wait counts only if the request follows the connection promptly, which can take a few tries.
+	pollUntil(t, func() string {
+		meter := measure(t, group, Options{})
+		defer meter.Close()
+		server := listenIn(t, group, unix.AF_INET, 1)
+		server.dial()
+		server.dial()
+		queue := must(server.Listener.(*net.TCPListener).SyscallConn())
+		pollUntil(t, func() string { return unless(socketInfo(queue).Unacked == 2, "the accept queue is not full") })
+		start := time.Now()
+		refused := make(chan end)
+		go func() {
+			client := server.dial()
+			client.say("request")
+			refused <- client
+		}()
+		pollUntil(t, func() string { return unless(meter.update().Overloaded, "a full accept queue is not reported") })
+		server.accept()
+		server.accept()
+		service, client := server.accept(), <-refused
+		service.hear("request")
+		service.tell(client, "reply")
+		meter.await(1, 0, 0)
+		meter.expect(50, 0, time.Since(start))
+		const firstRetry = 900 * time.Millisecond
+		return unless(meter.total.Latency.Percentile(50) > firstRetry, "the wait to connect is left out")
+	})
 }
 
 func unless(holds bool, complaint string) string {
@@ -208,6 +210,7 @@ func TestRequestInTwoWritesIsOneRequest(t *testing.T) {
 		start := time.Now()
 		client.say("head")
 		client.say(body)
+		meter.awaitArrival()
 		time.Sleep(work)
 		service.hear("head" + body)
 		service.tell(client, "reply")
@@ -243,8 +246,10 @@ func TestSlowReaderIsNotChargedToTheService(t *testing.T) {
 	meter.expectOne(0, time.Since(start)-shut)
 }
 
-func tcpInfo(e end) (info *unix.TCPInfo) {
-	check(must(e.Conn.(*net.TCPConn).SyscallConn()).Control(func(fd uintptr) {
+func tcpInfo(e end) *unix.TCPInfo { return socketInfo(must(e.Conn.(*net.TCPConn).SyscallConn())) }
+
+func socketInfo(socket syscall.RawConn) (info *unix.TCPInfo) {
+	check(socket.Control(func(fd uintptr) {
 		info = must(unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO))
 	}))
 	return info

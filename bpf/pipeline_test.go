@@ -127,7 +127,7 @@ func TestMessageThatNeedsNoReplyIsNotChargedToTheNext(t *testing.T) {
 	server, meter := measuredServer(t, Options{})
 	client, service := server.connect()
 	overload(client, service, meter, 4, false)
-	meter.await(4, 0, 0)
+	meter.update()
 	meter.total = Traffic{}
 	client.tell(service, "no reply")
 	time.Sleep(work)

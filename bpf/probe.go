@@ -57,7 +57,7 @@ func (o Options) settings() socketsSettings {
 	// within nine years of uptime.
 	fine := max(bits.Len64(target)-3, 18)
 	coarse := max(bits.Len64(ceiling/uint64(coarseCells-2)), fine)
-	settings := socketsSettings{Target: target, Ceiling: ceiling, FineShift: uint32(fine), CoarseShift: uint32(coarse)}
+	settings := socketsSettings{Target: target, Ceiling: ceiling, FineShift: uint16(fine), CoarseShift: uint16(coarse)}
 	if o.Percentile > 0 {
 		settings.LateAllowed = minLateAllowed
 	}
@@ -154,7 +154,10 @@ func (p *Probe) start(cgroup *os.File, attachment *socketsAttachment) error {
 		}
 		p.links = append(p.links, attached)
 	}
-	return objects.Attachments.Update(p.cgroup, attachment, ebpf.UpdateExist)
+	if err := objects.Attachments.Update(p.cgroup, attachment, ebpf.UpdateExist); err != nil {
+		return err
+	}
+	return objects.Generation.Set(p.id)
 }
 
 // Read replaces traffic with what happened since the last Read, or since Attach. It makes no system

@@ -193,30 +193,26 @@ func TestDatagramsAndTheirDrops(t *testing.T) {
 			t.Parallel()
 			group := testenv.Scratch(t)
 			sender, receiver := datagramPair(t, group, family)
-			check(receiver.Conn.(*net.UDPConn).SetReadBuffer(8 << 10))
-			const burst = 200
-			flood := func() (lost uint64) {
+			check(receiver.Conn.(*net.UDPConn).SetReadBuffer(6 << 10))
+			// The second probe must not report the drops from before it.
+			for range 2 {
+				meter := measure(t, group, Options{})
+				const burst = 200
 				for range burst {
 					sender.say("datagram")
 				}
-				check(receiver.SetReadDeadline(time.Time{}))
-				raw := must(receiver.Conn.(*net.UDPConn).SyscallConn())
-				lost = burst
-				check(raw.Control(func(fd uintptr) {
-					for buffer := make([]byte, 16); ; lost-- {
-						if _, _, err := unix.Recvfrom(int(fd), buffer, unix.MSG_DONTWAIT); err != nil {
-							return
-						}
+				pollUntil(t, func() string { return unless(meter.update().Packets == burst, "packets are missing") })
+				received, buffer := uint64(0), make([]byte, 16)
+				for string(buffer[:must(receiver.Read(buffer))]) != "last" {
+					// By now there is room for it.
+					if received++; received == 8 {
+						sender.say("last")
 					}
-				}))
-				sender.tell(receiver, "datagram")
-				return lost
-			}
-			flood() // drops from before the probe are not its to report
-			meter := measure(t, group, Options{})
-			lost := flood()
-			if total := meter.update(); lost == 0 || total.Packets != burst+1 || total.Drops != lost {
-				t.Errorf("%d packets and %d drops, want %d and %d", total.Packets, total.Drops, burst+1, lost)
+				}
+				if total := meter.update(); received == burst || total.Packets != burst+1 || total.Drops != burst-received {
+					t.Errorf("%d packets and %d drops, want %d and %d", total.Packets, total.Drops, burst+1, burst-received)
+				}
+				check(meter.Close())
 			}
 		})
 	}
@@ -235,7 +231,7 @@ func TestStoppedServerShowsAsStalled(t *testing.T) {
 	check(process.Signal(unix.SIGSTOP))
 	check(unix.Waitid(unix.P_PID, process.Pid, new(unix.Siginfo), unix.WSTOPPED, nil))
 	client.say("request")
-	pollUntil(t, func() string { return unless(meter.update().InFlight == 1, "the request is not in flight") })
+	meter.awaitArrival()
 	time.Sleep(2 * target)
 	if total := meter.update(); total.Overdue != 1 {
 		t.Errorf("%d requests are overdue after twice the target, want 1", total.Overdue)

@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/ringbuf"
 	"golang.org/x/sys/unix"
 )
@@ -42,6 +43,21 @@ func LoadSockets() (*Sockets, error) {
 	if len(missingCapabilities()) > 0 {
 		return nil, explain(unix.EPERM)
 	}
+	return loadSocketsWith(hasAtomicExchange())
+}
+
+// hasAtomicExchange is false on arm64 before Linux 5.18.
+func hasAtomicExchange() bool {
+	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.SocketFilter, Instructions: asm.Instructions{
+		asm.Mov.Imm(asm.R0, 0),
+		asm.StoreMem(asm.RFP, -8, asm.R0, asm.DWord),
+		asm.Xchg.Mem(asm.RFP, asm.R0, asm.DWord, -8),
+		asm.Return(),
+	}})
+	return err == nil && program.Close() == nil
+}
+
+func loadSocketsWith(shortcut bool) (*Sockets, error) {
 	cpus, err := ebpf.PossibleCPU()
 	if err != nil {
 		return nil, fmt.Errorf("count the host's CPUs: %w", err)
@@ -60,7 +76,7 @@ func LoadSockets() (*Sockets, error) {
 	// Each CPU keeps up to 128 free entries of an LRU map to itself.
 	spec.Maps["openings"].MaxEntries = uint32(8192 + 128*cpus)
 	spec.Maps["streams"].MaxEntries = uint32(16384 + 128*cpus)
-	if err := spec.Variables["shard_bits"].Set(uint32(s.shardBits)); err != nil {
+	if err := errors.Join(spec.Variables["shard_bits"].Set(uint32(s.shardBits)), spec.Variables["use_shortcut"].Set(shortcut)); err != nil {
 		return nil, err
 	}
 	if err := spec.LoadAndAssign(&s.objects, nil); err != nil {

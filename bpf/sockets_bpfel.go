@@ -35,6 +35,7 @@ type socketsEvents struct {
 	AboveCeiling uint64
 	Packets      uint64
 	Drops        uint64
+	Untimed      uint64
 }
 
 type socketsSettings struct {
@@ -43,21 +44,23 @@ type socketsSettings struct {
 	Ceiling     uint64
 	Id          uint32
 	LateAllowed uint32
-	FineShift   uint32
-	CoarseShift uint32
+	LightGap    uint32
+	FineShift   uint16
+	CoarseShift uint16
 }
 
 type socketsShard struct {
-	_           structs.HostLayout
-	Settings    socketsSettings
-	Touched     [4]uint64
-	Events      socketsEvents
-	Version     uint32
-	Late        uint32
-	WindowStart uint64
-	Fine        [16]uint64
-	Coarse      [32]uint64
-	Buckets     [928]uint32
+	_               structs.HostLayout
+	Settings        socketsSettings
+	Touched         [4]uint64
+	Events          socketsEvents
+	Version         uint32
+	Late            uint32
+	Fine            [16]uint64
+	Coarse          [32]uint64
+	Buckets         [928]uint32
+	WindowStart     uint64
+	RestOfCacheLine [56]uint8
 }
 
 // Names of all BPF objects in the ELF.
@@ -74,7 +77,9 @@ const (
 	socketsProgTailorEgress  = "tailor_egress"
 	socketsProgTailorIngress = "tailor_ingress"
 	socketsVarAlarmType      = "alarm_type"
+	socketsVarGeneration     = "generation"
 	socketsVarShardBits      = "shard_bits"
+	socketsVarUseShortcut    = "use_shortcut"
 )
 
 // loadSockets returns the embedded CollectionSpec for sockets.
@@ -140,8 +145,10 @@ type socketsMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type socketsVariableSpecs struct {
-	AlarmType *ebpf.VariableSpec `ebpf:"alarm_type"`
-	ShardBits *ebpf.VariableSpec `ebpf:"shard_bits"`
+	AlarmType   *ebpf.VariableSpec `ebpf:"alarm_type"`
+	Generation  *ebpf.VariableSpec `ebpf:"generation"`
+	ShardBits   *ebpf.VariableSpec `ebpf:"shard_bits"`
+	UseShortcut *ebpf.VariableSpec `ebpf:"use_shortcut"`
 }
 
 // socketsObjects contains all objects after they have been loaded into the kernel.
@@ -189,8 +196,10 @@ func (m *socketsMaps) Close() error {
 //
 // It can be passed to loadSocketsObjects or ebpf.CollectionSpec.LoadAndAssign.
 type socketsVariables struct {
-	AlarmType *ebpf.Variable `ebpf:"alarm_type"`
-	ShardBits *ebpf.Variable `ebpf:"shard_bits"`
+	AlarmType   *ebpf.Variable `ebpf:"alarm_type"`
+	Generation  *ebpf.Variable `ebpf:"generation"`
+	ShardBits   *ebpf.Variable `ebpf:"shard_bits"`
+	UseShortcut *ebpf.Variable `ebpf:"use_shortcut"`
 }
 
 // socketsPrograms contains all programs after they have been loaded into the kernel.

@@ -19,6 +19,9 @@ type Traffic struct {
 	// Overloaded means that, within the last second, an accept queue was full or a backlog of requests
 	// shut a receive window. Clients are queueing out of sight, so Latency is a lower bound.
 	Overloaded bool
+	// Sampled means that the service was so busy that some connections had one request in eight timed.
+	// Latency still counts every request; its shape, InFlight and Overdue are estimates.
+	Sampled bool
 
 	AboveCeiling uint64 // requests left out of Latency because of Options.Ceiling
 	Unrecorded   uint64 // requests that were seen and could not be timed
@@ -36,6 +39,11 @@ const (
 	// alarmWindow is the span over which the kernel counts late requests against the allowance.
 	alarmWindow    = 100 * time.Millisecond
 	minLateAllowed = 2
+	// Above samplingRate requests a second, the kernel times one request in samplingPeriod on each
+	// connection that carries less than 1/lightShare of them.
+	samplingRate   = 20_000
+	samplingPeriod = 8
+	lightShare     = 32
 	// overloadMemory bridges the silence while refused clients wait to try again.
 	overloadMemory = time.Second
 	debtMemory     = 5 * time.Second
@@ -76,11 +84,28 @@ func (r *reader) read(traffic *Traffic, now time.Duration) {
 	r.readInFlight(now)
 	traffic.InFlight, traffic.Overdue = r.inFlight, r.overdue
 	r.readEvents(traffic, now)
-	if r.settings.LateAllowed != 0 && now-r.lastRead >= alarmWindow/10 {
-		perWindow := float64(traffic.Latency.Count()) * float64(alarmWindow) / float64(now-r.lastRead)
-		atomic.StoreUint32(&r.shards[0].Settings.LateAllowed, max(uint32(perWindow*r.lateShare), minLateAllowed))
+	// A very short interval says little of the rate.
+	if elapsed := now - r.lastRead; elapsed >= alarmWindow/10 {
+		r.adapt(float64(traffic.Latency.Count()) / elapsed.Seconds())
 	}
 	r.lastRead = now
+}
+
+// adapt tells the kernel what depends on the rate of requests.
+func (r *reader) adapt(rate float64) {
+	lightGap, allowed := uint32(0), uint32(minLateAllowed)
+	if rate > samplingRate {
+		lightGap, allowed = uint32(lightShare*float64(time.Second)/rate), minLateAllowed*samplingPeriod
+	}
+	if lightGap != r.settings.LightGap {
+		r.settings.LightGap = lightGap
+		for i := range r.shards {
+			atomic.StoreUint32(&r.shards[i].Settings.LightGap, lightGap)
+		}
+	}
+	if r.settings.LateAllowed != 0 {
+		atomic.StoreUint32(&r.shards[0].Settings.LateAllowed, max(uint32(rate*alarmWindow.Seconds()*r.lateShare), allowed))
+	}
 }
 
 func (r *reader) readLatency(latency *hist.Histogram, now time.Duration) {
@@ -197,6 +222,7 @@ func (r *reader) readEvents(traffic *Traffic, now time.Duration) {
 		sum.Overloaded += atomic.LoadUint64(&events.Overloaded)
 		sum.Unrecorded += atomic.LoadUint64(&events.Unrecorded)
 		sum.AboveCeiling += atomic.LoadUint64(&events.AboveCeiling)
+		sum.Untimed += atomic.LoadUint64(&events.Untimed)
 		sum.Drops += atomic.LoadUint64(&events.Drops)
 		sum.Packets += atomic.LoadUint64(&events.Packets)
 	}
@@ -209,6 +235,7 @@ func (r *reader) readEvents(traffic *Traffic, now time.Duration) {
 	}
 	traffic.Overloaded = now < r.overloadedUntil
 	traffic.Approximate = (sum.Overlapped-r.events.Overlapped)*100 > traffic.Latency.Count()
+	traffic.Sampled = sum.Untimed != r.events.Untimed
 	traffic.Unrecorded = sum.Unrecorded - r.events.Unrecorded
 	traffic.AboveCeiling = sum.AboveCeiling - r.events.AboveCeiling
 	traffic.Packets = sum.Packets - r.events.Packets

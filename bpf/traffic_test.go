@@ -1,6 +1,7 @@
 package bpf
 
 import (
+	"encoding/binary"
 	"math"
 	"testing"
 	"time"
@@ -33,10 +34,12 @@ func openArithmetic(t *testing.T) *kernelArithmetic {
 }
 
 func (k *kernelArithmetic) apply(at time.Duration, recorded, tracked int32) {
-	must(k.Apply.Run(&ebpf.RunOptions{Context: struct {
+	operation := must(binary.Append(nil, binary.LittleEndian, struct {
 		Time              time.Duration
 		Recorded, Tracked int32
-	}{at, recorded, tracked}}))
+	}{at, recorded, tracked}))
+	// To the kernel this is an Ethernet frame, which may have to hold an IP header too.
+	must(k.Apply.Run(&ebpf.RunOptions{Data: append(operation, make([]byte, 64)...)}))
 }
 
 func TestKernelBucketsAreThoseOfHist(t *testing.T) {

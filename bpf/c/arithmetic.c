@@ -7,15 +7,16 @@ struct operation {
 	__s32 tracked;
 };
 
-SEC("syscall")
-int apply(struct operation *operation)
+SEC("tc")
+int apply(struct __sk_buff *skb)
 {
+	struct operation operation;
 	struct shard *shard = find_shard(0);
-	if (!shard)
+	if (!shard || bpf_skb_load_bytes(skb, 0, &operation, sizeof(operation)))
 		return 1;
-	if (operation->recorded)
-		record(shard, operation->time, operation->recorded);
-	if (operation->tracked)
-		track(shard, operation->time, operation->tracked);
+	if (operation.recorded)
+		record(shard, operation.time, operation.recorded);
+	if (operation.tracked)
+		track(shard, operation.time, operation.tracked);
 	return 0;
 }

@@ -3,6 +3,7 @@
 
 #include "protocol.h"
 #include "queue.h"
+#include "sampling.h"
 
 // A connection older than the probe may be met in mid-message, so a few packets get a look.
 #define PACKETS_TO_IDENTIFY 8
@@ -17,20 +18,28 @@
 #define PIPELINE_DEPTH 3
 #define SMALL_MESSAGE 1024
 
+// False where the kernel has no atomic exchange, which is arm64 before Linux 5.18.
+const volatile bool use_shortcut;
+
 enum role { IGNORED, LISTENER, SERVER, DATAGRAMS };
 
 // The fields that both directions write come first, to share one cache line.
 struct connection {
+	__u64 sole_start; // when the request that took the shortcut arrived, or 0
+	__u32 sole_seq;
 	__u32 received; // sequence number after the last byte from the client
 	__u8 role;
 	__u8 protocol;
 	__u8 requests_seen; // up to PACKETS_TO_IDENTIFY
 	bool unfinished; // the client's last packet was not the end of a write
+	bool overlapping; // more has come from the client before a reply
+	bool client_closing; // it has sent a FIN, or what may be a TLS alert
+	bool resting;
+	bool rested; // so the next request stands for SAMPLING_PERIOD of them
+	__u8 sole_weight;
 	struct queue queue;
 
 	bool pipelined;
-	bool overlapping; // more has come from the client before a reply
-	bool client_closing; // it has sent a FIN, or what may be a TLS alert
 	bool pushes; // the server has spoken unasked
 	__u64 connect_wait;
 	__u64 connected_at;
@@ -48,13 +57,15 @@ struct connection {
 	bool may_be_tickets;
 	bool may_be_alert;
 	struct reply reply;
+	struct sampling sampling;
 };
 
 struct socket_state {
 	struct bpf_spin_lock lock;
 	__u32 owner; // id of the attachment that measures the socket
-	struct connection connection;
 	__u32 owner_depth;
+	__u32 generation; // in which the owner was last confirmed
+	struct connection connection;
 };
 
 // drop_requests removes requests without timing them: all, or those that were superseded.
@@ -87,14 +98,20 @@ static __always_inline void abandon(struct socket_state *state, struct shard *sh
 }
 
 static __always_inline void begin_request(struct socket_state *state, struct shard *shard, __u32 seq, __u32 end,
-					  __u64 start, bool tracked)
+					  __u64 start, __u32 tracked)
 {
 	struct queue *queue = &state->connection.queue;
 	bpf_spin_lock(&state->lock);
 	__u64 tracked_at = push_request(queue, seq, end, start, tracked, true);
 	bpf_spin_unlock(&state->lock);
 	if (tracked)
-		track(shard, tracked_at, 1);
+		track(shard, tracked_at, tracked);
+}
+
+// weigh returns how many requests in flight the one that is arriving stands for.
+static __always_inline __u8 weigh(const struct connection *connection, const struct shard *shard)
+{
+	return connection->rested && shard->settings.light_gap ? SAMPLING_PERIOD : 1;
 }
 
 // overlap takes data that came while earlier data is unanswered: more of one request, or another.
@@ -212,7 +229,7 @@ static __always_inline void receive_data(struct __sk_buff *skb, struct socket_st
 	}
 	if (likely(!connection->queue.length)) {
 		__u64 start = unlikely(connection->connect_wait) ? backdate(connection, tcp, packet->now) : packet->now;
-		begin_request(state, shard, packet->seq, packet->end, start, tracked);
+		begin_request(state, shard, packet->seq, packet->end, start, tracked ? weigh(connection, shard) : 0);
 	} else {
 		overlap(state, shard, packet, tcp->copied_seq, tracked);
 	}
@@ -237,6 +254,38 @@ static __always_inline void receive_fin(struct socket_state *state, struct shard
 static __always_inline bool window_is_shut(const struct tcp_sock *tcp)
 {
 	return tcp->rcv_wnd < tcp->advmss && (__s32)(tcp->rcv_nxt - tcp->copied_seq) > (__s32)tcp->rcv_wnd;
+}
+
+static __always_inline void begin_reply(struct connection *connection, struct shard *shard, const struct tcp_sock *tcp,
+					__u64 latency)
+{
+	__u64 now = tcp->tcp_clock_cache;
+	finish(shard, now, latency, 1);
+	connection->reply = (struct reply){.latency = latency, .last_part = now, .window_full = exceeds_window(tcp)};
+	connection->replying = true;
+	connection->may_be_alert = false;
+	connection->rested = false;
+	connection->resting = use_shortcut && !connection->pipelined && !connection->queue.length &&
+			      plan_rest(&connection->sampling, shard, tcp->copied_seq, now);
+}
+
+// send_at_rest counts a reply to a request that was not timed, and reports whether this is one.
+static __always_inline bool send_at_rest(struct connection *connection, struct shard *shard, const struct tcp_sock *tcp,
+					 const struct packet *packet)
+{
+	struct sampling *sampling = &connection->sampling;
+	if (tcp->copied_seq == sampling->read || (connection->protocol == TLS && payload_size(packet) == TLS13_ALERT))
+		return false;
+	sampling->read = tcp->copied_seq;
+	connection->replying = false;
+	finish(shard, tcp->tcp_clock_cache, connection->reply.latency, 1);
+	count_event(shard, untimed, 1);
+	if (!--sampling->left) {
+		connection->received = tcp->rcv_nxt;
+		connection->rested = true;
+		connection->resting = false;
+	}
+	return true;
 }
 
 // continue_reply takes data that answers nothing new: more of the last reply, or a push.
@@ -323,6 +372,8 @@ static __always_inline void send_data(struct __sk_buff *skb, struct socket_state
 	}
 	if (connection->protocol == TLS && is_tls12_alert(skb, packet))
 		return;
+	if (connection->resting && send_at_rest(connection, shard, tcp, packet))
+		return;
 	if (!queue->length) {
 		if (connection->replying)
 			continue_reply(skb, connection, shard, tcp, packet);
@@ -354,9 +405,7 @@ static __always_inline void send_data(struct __sk_buff *skb, struct socket_state
 		connection->replying = false;
 		return;
 	}
-	finish(shard, now, latency, 1);
-	connection->reply = (struct reply){.latency = latency, .last_part = now, .window_full = exceeds_window(tcp)};
-	connection->replying = true;
+	begin_reply(connection, shard, tcp, latency);
 	if (connection->protocol == TLS)
 		connection->may_be_alert = connection->client_closing && payload_size(packet) == TLS13_ALERT;
 	if (unlikely(connection->replies_seen < PACKETS_TO_IDENTIFY))

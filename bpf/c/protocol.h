@@ -20,6 +20,7 @@ enum { CHANGE_CIPHER_SPEC = 20, ALERT, HANDSHAKE, APPLICATION_DATA };
 #define TLS12_OVERHEAD 29
 // TLS 1.3 disguises an alert as two bytes of data.
 #define TLS13_ALERT (TLS13_OVERHEAD + 2)
+#define TLS12_ALERT (TLS12_OVERHEAD + 2)
 
 struct handshake {
 	__u32 next_record;
@@ -72,7 +73,7 @@ __noinline int skip_handshake(struct __sk_buff *skb, const struct packet *packet
 
 static __always_inline bool is_tls12_alert(struct __sk_buff *skb, const struct packet *packet)
 {
-	return payload_size(packet) <= TLS12_OVERHEAD + 2 && starts_with(first_bytes(skb, packet), "\x15\x03");
+	return payload_size(packet) <= TLS12_ALERT && starts_with(first_bytes(skb, packet), "\x15\x03");
 }
 
 // is_control_sized reports whether a TLS packet has the size of the HTTP/2 frames that get no reply:

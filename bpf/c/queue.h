@@ -16,7 +16,7 @@ struct run {
 	__u64 start;
 	__u32 end; // sequence number
 	__u32 count;
-	__u32 tracked; // how many of count are shown as in flight, all as of start
+	__u32 tracked; // how many it shows as in flight, all as of start
 	// When the first and the last that remain arrived: after start, in units of 1 << SPREAD_SHIFT.
 	__u32 first;
 	__u32 last;
@@ -41,7 +41,7 @@ static __always_inline struct run *newest_run(struct queue *queue)
 	return &queue->runs[index % RUNS];
 }
 
-static __always_inline void push_run(struct queue *queue, __u32 seq, __u32 end, __u64 start, bool tracked)
+static __always_inline void push_run(struct queue *queue, __u32 seq, __u32 end, __u64 start, __u32 tracked)
 {
 	if (!queue->length) {
 		queue->begin = seq;
@@ -57,7 +57,7 @@ static __always_inline void push_run(struct queue *queue, __u32 seq, __u32 end, 
 }
 
 // push_request queues a request behind others, and returns the time under which it is to be tracked.
-static __always_inline __u64 push_request(struct queue *queue, __u32 seq, __u32 end, __u64 now, bool tracked, bool apart)
+static __always_inline __u64 push_request(struct queue *queue, __u32 seq, __u32 end, __u64 now, __u32 tracked, bool apart)
 {
 	struct run *run = newest_run(queue);
 	__u64 width = elapsed(run->start, now), age = elapsed(queue->runs[0].start, now);

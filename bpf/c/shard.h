@@ -1,6 +1,6 @@
 // What the programs publish for each cgroup, and the alarm.
 //
-// The only atomic operation used is the plain add: before Linux 5.18, arm64 has no other.
+// The only atomic operation used here is the plain add: before Linux 5.18, arm64 has no other.
 #pragma once
 
 #include "net.h"
@@ -28,8 +28,9 @@ struct settings {
 	__u64 ceiling;
 	__u32 id; // of the attachment: a serial number above SLOT_BITS, its slot below
 	__u32 late_allowed; // in one ALARM_WINDOW; 0 turns the alarm off
-	__u32 fine_shift;
-	__u32 coarse_shift;
+	__u32 light_gap; // a connection with requests further apart than this is sampled; 0 for none
+	__u16 fine_shift;
+	__u16 coarse_shift;
 };
 
 struct events {
@@ -39,6 +40,7 @@ struct events {
 	__u64 above_ceiling;
 	__u64 packets;
 	__u64 drops;
+	__u64 untimed;
 };
 
 // A cgroup has a few shards, and each CPU writes to one. A request may be added in one shard and
@@ -50,7 +52,6 @@ struct shard {
 	struct events events;
 	__u32 version; // odd while counts move from fine to coarse
 	__u32 late; // this and window_start are used in the first shard only
-	__u64 window_start;
 
 	// Requests in flight, by when they arrived. A cell holds a count above TICK_BITS and the time,
 	// shifted, below. Fine cells reach back past the target, and coarse ones past the ceiling.
@@ -58,6 +59,9 @@ struct shard {
 	__u64 coarse[COARSE_CELLS];
 
 	__u32 buckets[BUCKETS];
+
+	__u64 window_start;
+	__u8 rest_of_cache_line[56];
 };
 
 struct {
@@ -131,21 +135,18 @@ static __always_inline __u64 bucket_of(__u64 latency)
 }
 
 // record counts n requests of one latency. A negative n takes back what was counted too early.
-__noinline int record(struct shard *shard, __u64 latency, __s32 n)
+static __always_inline void record(struct shard *shard, __u64 latency, __s32 n)
 {
-	if (!shard)
-		return 0;
 	if (unlikely(latency > shard->settings.ceiling)) {
 		count_event(shard, above_ceiling, (__s64)n);
-		return 0;
+		return;
 	}
 	__u64 bucket = bucket_of(latency);
 	barrier_var(bucket);
 	if (bucket >= BUCKETS)
-		return 0;
+		return;
 	__sync_fetch_and_add(&shard->buckets[bucket], n);
 	((volatile __u8 *)shard->touched)[bucket >> SUB_BITS] = 1;
-	return 0;
 }
 
 static __always_inline void add_coarse(struct shard *shard, __u64 at, __u64 counted)

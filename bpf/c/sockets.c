@@ -1,5 +1,6 @@
 // The programs that see each packet of a cgroup's sockets. They let every packet pass unchanged.
 #include "listener.h"
+#include "shortcut.h"
 
 #define PASS 1
 #define MAX_PORTS 16
@@ -81,6 +82,7 @@ static __noinline bool claim(struct __sk_buff *skb, struct socket_state *state, 
 	if (previous) {
 		if (state->owner_depth > attachment->depth)
 			return false;
+		leave_shortcut(state);
 		abandon(state, previous);
 	}
 	struct bpf_sock *sk = skb->sk;
@@ -122,13 +124,19 @@ static __always_inline void observe(struct __sk_buff *skb, bool inbound)
 					     !has_data && !(packet.flags & (TCP_FIN | TCP_RST | (inbound ? TCP_SYN : 0))))
 		return;
 
-	struct attachment *attachment = bpf_get_local_storage(&attachments, 0);
 	struct bpf_sock *sk = skb->sk;
-	__u32 id = attachment->id;
-	struct shard *shard = find_shard(id);
-	if (!id || !shard || !sk)
+	if (!sk)
 		return;
 	struct socket_state *state = bpf_sk_storage_get(&socket_states, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	if (likely(state && has_data && (inbound ? receive_by_shortcut(state, &packet) : send_by_shortcut(state, sk, &packet))))
+		return;
+
+	__u32 current_generation = generation;
+	struct attachment *attachment = bpf_get_local_storage(&attachments, 0);
+	__u32 id = attachment->id;
+	struct shard *shard = find_shard(id);
+	if (!id || !shard)
+		return;
 	if (unlikely(!state)) {
 		if (inbound && has_data)
 			count_event(shard, unrecorded, 1);
@@ -136,6 +144,10 @@ static __always_inline void observe(struct __sk_buff *skb, bool inbound)
 	}
 	if (unlikely(state->owner != id) && !claim(skb, state, attachment, shard, &packet))
 		return;
+	// A cgroup's programs run before those of its ancestors, so any inner attachment has had its turn.
+	if (state->generation != current_generation)
+		state->generation = current_generation;
+	leave_shortcut(state);
 
 	struct connection *connection = &state->connection;
 	if (connection->role == IGNORED)
@@ -154,6 +166,10 @@ static __always_inline void observe(struct __sk_buff *skb, bool inbound)
 		return;
 	}
 
+	if (inbound && connection->resting) {
+		connection->received = tcp->rcv_nxt;
+		connection->resting = false;
+	}
 	if (likely(has_data && !(packet.flags & TCP_RST))) {
 		if (inbound)
 			receive_data(skb, state, shard, tcp, &packet);
