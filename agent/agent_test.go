@@ -277,6 +277,7 @@ func TestRefusalsChangeNothing(t *testing.T) {
 	for keys, want := range map[string]string{
 		"batch_floor: 1024":     "batch_floor: 1024 leaves none",
 		"reserved_cpus: 0-1023": "reserved_cpus: 0-1023 leaves no CPU",
+		"model: " + r.config:    "model: ",
 		"policy: magic":         `policy: there is no policy "magic"`,
 	} {
 		r.configure(exclusive + keys + "\n")

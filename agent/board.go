@@ -71,34 +71,6 @@ func (a *agent) status() *status.Status {
 	return &s
 }
 
-// window is a QoS window that is still open.
-type window struct{ seconds, bad, total float64 }
-
-// windowSeconds is a little under 2, since a second is never quite one.
-const windowSeconds = 1.5
-
-// count adds a second to a service's QoS.
-func (s *service) count() {
-	w, target := &s.window, s.Target()
-	w.seconds += s.second.Seconds
-	if target.MaxLoss > 0 {
-		w.bad, w.total = w.bad+float64(s.second.Drops), w.total+float64(s.second.Packets)
-	} else {
-		w.bad, w.total = w.bad+s.second.Latency.Above(target.Latency), w.total+float64(s.second.Requests)
-	}
-	if w.seconds < windowSeconds {
-		return
-	}
-	overdue := float64(s.second.Overdue)
-	if w.total+overdue > 0 {
-		s.qos.Windows++
-		if w.bad+overdue <= target.Budget()*(w.total+overdue) && !s.second.LowerBound {
-			s.qos.Met++
-		}
-	}
-	*w = window{}
-}
-
 // summarise closes a second of measurements.
 func (l *loop) summarise() {
 	reserved := false
@@ -113,8 +85,8 @@ func (l *loop) summarise() {
 		reserved = reserved || s.slot >= 0 && (s.exclusive || l.controller.Held(s.slot) != policy.Share{})
 	}
 	if l.controller != nil && !l.DryRun {
-		if l.controlled++; !reserved && l.host.idleClass {
-			l.idle++
+		if l.tenure.seconds++; !reserved && l.host.idleClass {
+			l.tenure.unreserved++
 		}
 	}
 	var cores, used, waited float64
@@ -144,13 +116,10 @@ func (l *loop) publish() {
 			batch.CPUs = batch.CPUs.Intersect(l.controller.Placement().Batch.CPUs)
 		}
 	}
-	// A minute of traffic in which the targets were met and next to nothing was reserved.
-	idleEnough := batch.Cgroups > 0 && float64(l.idle) >= 0.99*float64(l.controlled)
 	for _, s := range l.host.services {
 		described := l.describe(s)
 		if described.Allocation != nil {
 			described.BatchCPUs = batch.CPUs
-			idleEnough = idleEnough && s.qos.Windows >= 30 && float64(s.qos.Met) >= 0.99*float64(s.qos.Windows)
 		}
 		described.Cache, batch.Cache = l.host.ways.usage(s.slot)
 		services = append(services, described)
@@ -158,7 +127,7 @@ func (l *loop) publish() {
 	l.board.update(func(s *status.Status) {
 		batch.CPU, batch.CPUSeconds, batch.WaitSeconds = s.Batch.CPU, s.Batch.CPUSeconds, s.Batch.WaitSeconds
 		s.Mode, s.Policy, s.Services, s.Batch = l.mode(), l.config.Policy, services, batch
-		s.IdleEnough = idleEnough && batch.IdleClass && !l.DryRun
+		s.IdleEnough = batch.Cgroups > 0 && batch.IdleClass && l.tenure.idleEnough(l.host.planned)
 	})
 }
 

@@ -11,12 +11,15 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
+	"golang.org/x/sys/unix"
 
 	"tailor/agent/cgroup"
 	"tailor/agent/config"
@@ -89,16 +92,28 @@ func writeForever(cfg *config.Config, mounts cgroupfs.Mounts) error {
 	return err
 }
 
-// victim is the test binary in one of TestMain's roles. It prints a line once it is under way.
-func (r *rig) victim(role string, wrapper ...string) (cmd *exec.Cmd, underWay bool) {
+// victim is the test binary in one of TestMain's roles, with only the given capabilities if there are
+// any. It prints a line once it is under way.
+func (r *rig) victim(role string, capabilities ...uintptr) (cmd *exec.Cmd, underWay bool) {
 	r.Helper()
 	self, err := os.Executable()
 	r.must(err)
-	wrapper = append(wrapper, self, role, r.config)
-	cmd = exec.CommandContext(r.Context(), wrapper[0], wrapper[1:]...)
+	cmd = exec.CommandContext(r.Context(), self, role, r.config)
 	cmd.Stderr = &r.log
 	output, err := cmd.StdoutPipe()
-	r.must(errors.Join(err, cmd.Start()))
+	r.must(err)
+	started := make(chan error)
+	go func() {
+		// A child inherits the bounding set of one thread, which is thrown away afterwards.
+		runtime.LockOSThread()
+		for capability := range uintptr(64) {
+			if len(capabilities) > 0 && !slices.Contains(capabilities, capability) {
+				_ = unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0) // fails beyond the last one
+			}
+		}
+		started <- cmd.Start()
+	}()
+	r.must(<-started)
 	r.Cleanup(func() { _ = cmd.Wait() })
 	return cmd, bufio.NewScanner(output).Scan()
 }
@@ -211,16 +226,18 @@ func TestDamagedAndStaleJournals(t *testing.T) {
 func TestTheDocumentedCapabilitiesAreEnoughAndAMissingOneIsNamed(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, exclusive)
-	setpriv := testenv.Program(t, "setpriv")
-	const documented = "-all,+bpf,+perfmon,+net_admin,+sys_nice"
-	for _, missing := range []string{"bpf", "perfmon", "net_admin"} {
-		if cmd, underWay := r.victim("agent", setpriv, "--bounding-set", documented+",-"+missing); underWay || cmd.Wait() == nil {
-			t.Fatalf("it runs without %s", missing)
+	needed := []uintptr{unix.CAP_BPF, unix.CAP_PERFMON, unix.CAP_NET_ADMIN}
+	for i, name := range []string{"CAP_BPF", "CAP_PERFMON", "CAP_NET_ADMIN"} {
+		if cmd, underWay := r.victim("agent", slices.Delete(slices.Clone(needed), i, i+1)...); underWay || cmd.Wait() == nil {
+			t.Fatalf("it runs without %s", name)
 		}
-		r.untilLogged("CAP_" + strings.ToUpper(missing))
+		r.untilLogged(name)
 	}
 	original := r.files()
-	cmd, _ := r.victim("agent", setpriv, "--bounding-set", documented+",-sys_nice")
+	cmd, underWay := r.victim("agent", needed...)
+	if !underWay {
+		t.Fatalf("it does not start\n%s", &r.log)
+	}
 	r.until("it is in control", func() bool { return r.idle() && r.cpus(r.service) != r.all })
 	r.untilLogged("needs CAP_SYS_NICE")
 	r.kill(cmd)

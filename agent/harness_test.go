@@ -170,7 +170,11 @@ func (r *rig) start() {
 
 func (r *rig) until(what string, holds func() bool) {
 	r.Helper()
-	for deadline := time.Now().Add(2 * time.Minute); !holds(); time.Sleep(10 * time.Millisecond) {
+	patience := 2 * time.Minute
+	if testenv.Emulated() {
+		patience *= 3
+	}
+	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			r.Fatalf("gave up waiting until %s\n%s\n%s", what, r.files(), &r.log)
 		}

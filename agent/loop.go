@@ -28,6 +28,7 @@ type loop struct {
 	cpus       cpus
 	plan       control.Plan
 	controller *control.Controller // nil while there is nothing to control
+	tenure     tenure
 	endpoints  endpoints
 
 	// A tick is a step, or an equal part of one that is longer than a second.
@@ -35,7 +36,6 @@ type loop struct {
 	tickEvery           time.Duration
 	ticksPerStep, ticks int
 	nextUpkeep          time.Time
-	controlled, idle    int // seconds in control, and those with nothing reserved
 }
 
 type alarm struct {

@@ -11,6 +11,7 @@ import (
 	"tailor/agent/topology"
 	"tailor/internal/cgroupfs"
 	"tailor/policy"
+	"tailor/policy/catalog"
 )
 
 // cpus follows the host's topology through hotplug.
@@ -104,8 +105,8 @@ func (l *loop) sync() error {
 		report.Overwrites = nil
 	}
 	for _, overwrite := range report.Overwrites {
-		l.overwritten(overwrite.Path, fmt.Errorf("%s wrote %q to %s: that now counts as the original, and tailor works within it, "+
-			"after a growing pause if it keeps happening", overwrite.Owner, overwrite.Value, overwrite.Path))
+		l.overwritten(overwrite.Path, fmt.Errorf("%s wrote %q to %q: tailor will restore that, and meanwhile repairs the allocation within it, "+
+			"ever more rarely if this keeps happening", overwrite.Owner, overwrite.Value, overwrite.Path))
 	}
 	l.host.idleClass, l.host.disputed = report.IdleClass, report.Disputed
 	l.host.disturbed = l.host.disturbed || rescued || len(report.Overwrites) > 0
@@ -145,7 +146,7 @@ func (l *loop) replan() error {
 		return err
 	}
 	// The rules that tailor is compared with are to be seen as they are.
-	options := control.Options{Guard: l.config.Guard && l.config.Policy == "dqn"}
+	options := control.Options{Guard: l.config.Guard && l.config.Policy == catalog.Default}
 	if l.controller, err = control.New(plan, l.host, decider, options); err != nil {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"tailor/agent/config"
 	"tailor/policy"
 	"tailor/policy/catalog"
+	"tailor/policy/dqn"
 	"tailor/policy/rules"
 )
 
@@ -18,6 +19,13 @@ type PolicyMaker func() (policy.Policy, error)
 func NamedPolicy(cfg *config.Config) (PolicyMaker, error) {
 	options := catalog.Options{Seed: uint64(time.Now().UnixNano()), Interval: cfg.Interval}
 	switch cfg.Policy {
+	case catalog.Default:
+		// Read once, so that a file that is replaced or spoiled later has no effect before a reload.
+		m, err := dqn.Load(cfg.Model)
+		if err != nil {
+			return nil, fmt.Errorf("model: %w", err)
+		}
+		return func() (policy.Policy, error) { return dqn.New(m), nil }, nil
 	case "static":
 		// It asks for nothing, so each service gets its minimum.
 		return func() (policy.Policy, error) { return rules.Fixed{}, nil }, nil

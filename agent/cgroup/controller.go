@@ -45,7 +45,9 @@ func (m *Manager) enable(controller, name string) error {
 		return nil
 	}
 	entry := k.entry(journal.Controller, controller)
-	if !slices.Contains(m.enabled, entry) {
+	if slices.Contains(m.enabled, entry) {
+		m.report.Overwrites = append(m.report.Overwrites, Overwrite{Path: k.path, Value: "-" + controller, Owner: owner(name)})
+	} else {
 		m.enabled = slices.DeleteFunc(m.enabled, func(e journal.Entry) bool { return !exists(e.Path) || e.Path == k.path && e.Inode != k.inode })
 		m.enabled = append(m.enabled, entry)
 	}

@@ -154,6 +154,8 @@ func (m *Manager) refreshGroup(g *Group) error {
 	if m.mounts.CPUSetV1() {
 		err = errors.Join(err, pass.descend(g.top))
 	}
+	// When all the CPUs of a v1 cpuset go offline, the kernel moves its processes out for good.
+	g.joined = g.joined && !g.top.cpus.Empty()
 	g.lent, g.Allowed = g.lent[:0], g.top.within(parent)
 	m.unsaved = m.unsaved || pass.changed
 	m.dispute(g.name, &g.truce, pass.overwritten)

@@ -30,7 +30,7 @@ type knob struct {
 func openKnob(path string) (*knob, error) {
 	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC|unix.O_NOFOLLOW, 0)
 	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+		return nil, explainOpen(&fs.PathError{Op: "open", Path: path, Err: err})
 	}
 	k := &knob{path: path, fd: fd}
 	if err := k.identify(); err != nil {
@@ -38,6 +38,16 @@ func openKnob(path string) (*knob, error) {
 		return nil, err
 	}
 	return k, nil
+}
+
+func explainOpen(err error) error {
+	switch {
+	case errors.Is(err, unix.EACCES):
+		return fmt.Errorf("%w: writing another user's cgroup needs CAP_DAC_OVERRIDE", err)
+	case errors.Is(err, unix.EROFS):
+		return fmt.Errorf("%w: mount the cgroup filesystem writable for tailor", err)
+	}
+	return err
 }
 
 func (k *knob) identify() error {

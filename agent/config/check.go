@@ -34,7 +34,7 @@ func (c *Config) check(mounts cgroupfs.Mounts) error {
 	case c.StateDir == "":
 		return errors.New("state_dir: it is empty: name a directory, or leave the key out")
 	case c.Listen != "" && !isAddress(c.Listen):
-		return fmt.Errorf(`listen: %q is not an address: write it like %s, or "" for none`, c.Listen, defaultListen)
+		return fmt.Errorf(`listen: %q is not an address: write it like %s, or "" for none`, c.Listen, DefaultListen)
 	}
 	names := map[string]int{}
 	for i := range c.Services {

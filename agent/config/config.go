@@ -16,7 +16,7 @@ import (
 const (
 	DefaultPath     = "/etc/tailor/tailor.yaml"
 	DefaultStateDir = "/var/lib/tailor"
-	defaultListen   = "127.0.0.1:9477"
+	DefaultListen   = "127.0.0.1:9477"
 )
 
 // Config is everything that the agent is told.

@@ -69,6 +69,18 @@ func TestFilesAsPeopleSaveThemMeanTheSame(t *testing.T) {
 	}
 }
 
+func TestTheExamplesLoad(t *testing.T) {
+	examples, _ := filepath.Glob("../../configs/tailor*.yaml")
+	if len(examples) == 0 {
+		t.Fatal("there are none")
+	}
+	for _, path := range examples {
+		if _, err := Load(path, nil, mounts); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
 func TestEveryKey(t *testing.T) {
 	c, err := Load(write(t, `
 services:

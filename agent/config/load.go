@@ -21,7 +21,7 @@ const MaxSize = 1 << 20
 var defaults = map[string]any{
 	"batch_floor": 0, "reserved_cpus": "", "idle_class": true,
 	"policy": "dqn", "model": "", "interval": "0s", "guard": true,
-	"state_dir": DefaultStateDir, "listen": defaultListen,
+	"state_dir": DefaultStateDir, "listen": DefaultListen,
 }
 
 // Load reads and checks a config. flags may be nil. Cgroups need not exist.

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 	"tailor/agent/config"
 	"tailor/agent/status"
 	"tailor/internal/cgroupfs"
+	"tailor/policy/catalog"
 )
 
 func runCommand() *cobra.Command {
@@ -59,11 +61,11 @@ Flags override TAILOR_ environment variables, which override the config.`,
 	flags.BoolVar(&asJSON, "json", false, "print JSON Lines: an object per second and service, then a total")
 	flags.DurationVar(&duration, "for", 0, "stop after this long")
 	flags.StringVar(&recording, "record", "", recordUsage)
-	flags.String("policy", "dqn", "what decides")
+	flags.String("policy", catalog.Default, "what decides: static, "+strings.Join(catalog.Names(), ", "))
 	flags.String("model", "", "a model `file` in place of the embedded one")
 	flags.Duration("interval", 0, "time between steps (default: the policy's own)")
 	flags.Bool("guard", true, "let the guard overrule the network; --guard=false turns it off")
-	flags.String("listen", "127.0.0.1:9477", "`address` of /metrics and /healthz; \"\" for none")
+	flags.String("listen", config.DefaultListen, "`address` of /metrics and /healthz; \"\" for none")
 	return cmd
 }
 

@@ -1,0 +1,50 @@
+package agent
+
+import (
+	"testing"
+	"time"
+
+	"tailor/agent/config"
+	"tailor/agent/monitor"
+	"tailor/agent/status"
+	"tailor/internal/hist"
+)
+
+func TestQoSCountsWindowsOfTwoSeconds(t *testing.T) {
+	s := &service{Service: config.Service{SLO: &config.SLO{Percentile: 99, Latency: 4 * time.Millisecond}}}
+	for _, second := range []struct {
+		onTime, late uint64
+		overdue      int
+	}{
+		{onTime: 95, late: 2}, {onTime: 200}, // met, although its first second alone would not be
+		{}, {}, // left out
+		{onTime: 50, late: 2}, {onTime: 50}, // missed
+		{}, {overdue: 3}, // missed: nothing was answered
+	} {
+		latency := new(hist.Histogram)
+		latency.AddBucket(hist.Index(time.Millisecond), second.onTime)
+		latency.AddBucket(hist.Index(time.Second), second.late)
+		s.second = monitor.Summary{Seconds: 0.99, Requests: latency.Count(), Latency: latency, Overdue: second.overdue}
+		s.count()
+	}
+	if s.qos != (status.QoS{Windows: 3, Met: 1}) {
+		t.Errorf("got %+v", s.qos)
+	}
+}
+
+func TestTheIdleClassIsCalledEnoughOnlyWithProof(t *testing.T) {
+	for _, c := range []struct {
+		tenure
+		qos  status.QoS
+		want bool
+	}{
+		{tenure{200, 199}, status.QoS{Windows: 100, Met: 100}, true},
+		{tenure{200, 150}, status.QoS{Windows: 100, Met: 100}, false},
+		{tenure{200, 200}, status.QoS{Windows: 100, Met: 90}, false},
+		{tenure{200, 200}, status.QoS{Windows: 3, Met: 3}, false},
+	} {
+		if got := c.idleEnough([]*service{{qos: c.qos}}); got != c.want {
+			t.Errorf("%+v: got %v", c, got)
+		}
+	}
+}

@@ -1,0 +1,75 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"tailor/internal/testenv"
+)
+
+func TestRunAndTheCommandsThatTalkToIt(t *testing.T) {
+	top := testenv.Scratch(t)
+	service, batch := testenv.Child(t, top, "service"), testenv.Child(t, top, "batch")
+	config := filepath.Join(t.TempDir(), "tailor.yaml")
+	text := fmt.Sprintf("services: [{name: web, cgroup: %s, slo: {latency: 4ms}}]\nbatch: [{cgroup: %s}]\nlisten: ''\nstate_dir: %s\n",
+		service.Name, batch.Name, t.TempDir())
+	if err := os.WriteFile(config, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	expect := func(command string, wantStatus int, want, wantIdle string) {
+		t.Helper()
+		var output bytes.Buffer
+		status := execute(t.Context(), []string{command, "-c", config}, &output, &output)
+		if idle, _ := os.ReadFile(batch.CPUFile("cpu.idle")); status != wantStatus || !strings.Contains(output.String(), want) || string(idle) != wantIdle+"\n" {
+			t.Errorf("%s exits with %d, leaves cpu.idle at %s and says\n%s", command, status, idle, &output)
+		}
+	}
+
+	ctx, interrupt := context.WithTimeout(t.Context(), 5*time.Minute)
+	defer interrupt()
+	reader, writer := io.Pipe()
+	var complaints bytes.Buffer
+	status := -1
+	go func() {
+		status = execute(ctx, []string{"run", "-c", config, "--json"}, writer, &complaints)
+		writer.Close()
+	}()
+	var first, last map[string]any
+	for decoder := json.NewDecoder(reader); decoder.More(); {
+		last = nil
+		if err := decoder.Decode(&last); err != nil {
+			t.Fatal(err)
+		}
+		if first == nil && last["total"] == nil {
+			first = last
+			expect("status", 0, "4 ms at p99", "1")
+			expect("restore", 1, "another tailor is using it", "1")
+			expect("pause", 0, "Paused", "0")
+			expect("status", 0, "tailor resume", "0")
+			interrupt()
+		}
+	}
+	if status != 0 || last["total"] != true || last["steps"] == 0.0 {
+		t.Fatalf("run exits with %d after %v\n%s", status, last, &complaints)
+	}
+	for object, keys := range map[*map[string]any][]string{
+		&first: {"service", "p99_us", "cores", "ways", "cpus", "batch_cpus", "change_reason", "mode"},
+		&last:  {"steps", "changes", "guard_changes", "step_p50_us", "step_p99_us"},
+	} {
+		for _, key := range keys {
+			if (*object)[key] == nil {
+				t.Errorf("%v has no %s", *object, key)
+			}
+		}
+	}
+	expect("restore", 0, "Nothing to restore", "0")
+	expect("status", 1, "no agent is running", "0")
+}
