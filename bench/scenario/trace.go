@@ -143,7 +143,7 @@ func (t Trace) peak() (peak float64) {
 func (t Trace) scaled(peak float64) []Segment {
 	segments, highest := make([]Segment, len(t)), t.peak()
 	for i, segment := range t {
-		segments[i] = Segment{segment.Rate / highest * peak, segment.End}
+		segments[i] = Segment{segment.Rate / max(highest, math.SmallestNonzeroFloat64) * peak, segment.End}
 	}
 	return segments
 }
@@ -154,4 +154,14 @@ func (s *Scenario) Follow(trace Trace) {
 	for i := range s.Services {
 		s.Services[i].Load.Follow(trace)
 	}
+}
+
+// Part returns the stretch of a trace that begins at from.
+func (t Trace) Part(from, length time.Duration) (part Trace) {
+	for _, segment := range t {
+		if segment.End > from && part.Duration() < length {
+			part = append(part, Segment{segment.Rate, min(segment.End-from, length)})
+		}
+	}
+	return part
 }

@@ -11,6 +11,7 @@ import (
 	"tailor/agent/control"
 	"tailor/bench/qos"
 	"tailor/bench/scenario"
+	"tailor/internal/hist"
 	"tailor/internal/pmu"
 	"tailor/policy"
 )
@@ -45,8 +46,9 @@ type host struct {
 	batchCPUs  int
 	batchSpeed float64
 	bandwidth  float64
-	batchCPU   float64 // nanoseconds since the last observation
-	batchWork  float64 // nanoseconds of a CPU at full speed, over the whole run
+	batchCPU   float64        // nanoseconds since the last observation
+	batchWork  float64        // nanoseconds of a CPU at full speed, over the whole run
+	latency    hist.Histogram // of all services, over the whole run
 }
 
 func newHost(s *scenario.Scenario, seed uint64, plan *control.Plan) *host {
@@ -141,6 +143,7 @@ func (h *host) Observe(obs *policy.Observation) error {
 			h.reportCounters(t, &m.Counters)
 		}
 		t.usage, t.settled = usage{}, usage{}
+		h.latency.Merge(&t.latency)
 		t.latency.Reset()
 		t.arrived, t.refused, t.late = 0, 0, 0
 	}

@@ -17,8 +17,8 @@ import (
 
 const (
 	// A service's curves are measured at loadLevels loads, the last being highestLoad times its peak.
-	loadLevels  = 9
-	highestLoad = 1.5
+	loadLevels  = 16
+	highestLoad = 4.0 / 3
 	// trialRequests is the length of each measurement.
 	trialRequests = 8000
 )
@@ -99,7 +99,7 @@ func (o *Oracle) bestShare(ctx context.Context, service, level int, tolerance fl
 	choices := coreSteps(o.host, limits.Min.Cores, limits.Max.Cores)
 	cores, ways = float64(limits.Max.Cores), float64(limits.Max.Ways)
 	bestBatch, fewest := 0.0, 0
-	for w := limits.Max.Ways; w >= limits.Min.Ways; w -= max(w/4, 1) {
+	for w := limits.Max.Ways; w >= limits.Min.Ways; w -= max(w/5, 1) {
 		measure := func(c int) outcome {
 			return o.measure(ctx, trial{service, level, policy.Share{Cores: choices[c], Ways: w}})
 		}

@@ -4,8 +4,8 @@
 duration: 10m
 host: {cores: 28, ways: 11, min_ways: 2, pmu: true, noise: 0.01}
 batch:
-  cache: {penalty: 0.72, footprint: 0.38, cliff: 0.7}
-  pressure: 0.04
+  cache: {penalty: 0.68, footprint: 0.31, cliff: 0.7}
+  pressure: 0.0285
   bandwidth: 0.1
 services:
   - name: forwarder
@@ -14,7 +14,7 @@ services:
     resources: [ways]
     workers: 1
     ring: 128
-    load: {shape: sine, low: 1500, peak: 10000, period: 10m}
-    work: {cpu: 76us, spread: 0.1}
+    load: {shape: ramp, low: 1500, peak: 10000, period: 10m}
+    work: {cpu: 83us, spread: 0.1}
     sensitivity:
       cache: {penalty: 1.2, footprint: 1.3, warmup: 200ms}

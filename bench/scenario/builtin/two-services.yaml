@@ -1,7 +1,7 @@
-# img-dnn and masstree together, beside batch that uses only CPUs.
+# img-dnn and masstree together, beside batch that does not disturb them.
 duration: 10m
 host: {cores: 24, ways: 20, min_ways: 2, pmu: true, noise: 0.01}
-batch: {pressure: 0}
+batch: {pressure: 0, cache: {penalty: 0.05, footprint: 0.8}}
 services:
   - name: img-dnn
     slo: {percentile: 99, latency: 4ms}
