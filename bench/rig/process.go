@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os/exec"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -48,7 +49,7 @@ func Start(name string, command *exec.Cmd, read func(line []byte) error) (*Proce
 		output, err = command.StdoutPipe()
 	}
 	if err == nil {
-		err = command.Start()
+		err = p.spawn()
 	}
 	if err != nil {
 		return nil, fmt.Errorf("start %s: %w", name, err)
@@ -67,6 +68,21 @@ func Start(name string, command *exec.Cmd, read func(line []byte) error) (*Proce
 		}
 	}()
 	return p, nil
+}
+
+// spawn starts the process from a thread that lives as long. The kernel sends Pdeathsig when that thread
+// ends, and the Go runtime may end any thread that is not locked.
+func (p *Process) spawn() error {
+	started := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := p.command.Start()
+		if started <- err; err == nil {
+			<-p.exited
+		}
+	}()
+	return <-started
 }
 
 // Ready waits for the first line of output.
