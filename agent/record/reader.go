@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"syscall"
 )
 
 // maxLine is far above a step of hundreds of services.
@@ -17,7 +18,7 @@ var errNotRecording = errors.New("this is not a recording: make one with `tailor
 
 // Is reports whether the file at path starts as a recording does.
 func Is(path string) bool {
-	file, err := os.Open(path)
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // a pipe must not hold it up
 	if err != nil {
 		return false
 	}

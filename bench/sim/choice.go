@@ -49,3 +49,12 @@ func (c Choice) Build(ctx context.Context, s *scenario.Scenario) (decider policy
 	}
 	return decider, options, err
 }
+
+// Start sets up a simulation under the chosen policy.
+func (c Choice) Start(ctx context.Context, s *scenario.Scenario) (*Simulation, error) {
+	decider, options, err := c.Build(ctx, s)
+	if err != nil {
+		return nil, err
+	}
+	return Start(s, c.Seed, decider, options)
+}

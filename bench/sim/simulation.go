@@ -71,13 +71,21 @@ func Start(s *scenario.Scenario, seed uint64, decider policy.Policy, options con
 // Run simulates a whole scenario. If ctx ends first, the result is of the part that ran.
 func Run(ctx context.Context, s *scenario.Scenario, seed uint64, decider policy.Policy, options control.Options) (Result, error) {
 	sim, err := Start(s, seed, decider, options)
-	for err == nil && ctx.Err() == nil && !sim.Done() {
-		err = sim.Step()
-	}
 	if err != nil {
 		return Result{}, err
 	}
-	return sim.Finish(), nil
+	return sim.Play(ctx, func() {})
+}
+
+// Play is Run for a simulation that has been started. It calls each after every step.
+func (s *Simulation) Play(ctx context.Context, each func()) (Result, error) {
+	for ctx.Err() == nil && !s.Done() {
+		if err := s.Step(); err != nil {
+			return Result{}, err
+		}
+		each()
+	}
+	return s.Finish(), nil
 }
 
 func planOf(s *scenario.Scenario) control.Plan {

@@ -46,6 +46,7 @@ func rootCommand() *cobra.Command {
 		profileCommand(),
 		simCommand(),
 		trainCommand(),
+		reportCommand(),
 		benchCommand(),
 	)
 	return root
@@ -57,5 +58,6 @@ func benchCommand() *cobra.Command {
 		Short: "Benchmarks, and the workloads that they use",
 	}
 	bench.AddCommand(serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
+	bench.AddCommand(papersCommand(), gymCommand())
 	return bench
 }

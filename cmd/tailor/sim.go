@@ -14,7 +14,7 @@ import (
 
 func simCommand() *cobra.Command {
 	var choice sim.Choice
-	var trace string
+	var trace, recording string
 	var asJSON bool
 	command := &cobra.Command{
 		Use:   "sim SCENARIO",
@@ -43,11 +43,7 @@ func simCommand() *cobra.Command {
 				}
 				s.Follow(rates)
 			}
-			decider, options, err := choice.Build(cmd.Context(), s)
-			if err != nil {
-				return err
-			}
-			result, err := sim.Run(cmd.Context(), s, choice.Seed, decider, options)
+			result, err := simulate(cmd, s, choice, recording)
 			if err != nil {
 				return err
 			}
@@ -60,6 +56,7 @@ func simCommand() *cobra.Command {
 	flags.BoolVar(&choice.Guard, "guard", true, "let the guard and its alarms overrule the dqn")
 	flags.Uint64Var(&choice.Seed, "seed", 1, "the seed of the requests and of the policy")
 	flags.StringVar(&trace, "trace", "", "take the load from a `file` of rates, or of rate,seconds pairs")
+	flags.StringVar(&recording, "record", "", recordUsage)
 	flags.BoolVar(&asJSON, "json", false, "print JSON Lines")
 	return command
 }

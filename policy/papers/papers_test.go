@@ -17,9 +17,9 @@ func host(target policy.Target, share policy.Share, ways int) (*policy.Observati
 
 func TestThesisReward(t *testing.T) {
 	obs, service := host(policy.Target{Percentile: 99, Latency: 4 * time.Millisecond}, policy.Share{Cores: 6, Ways: 4}, 20)
-	for latency, want := range map[time.Duration]float64{0: 1 + 5 + 4, 2: 2 + 5 + 4, 8: -8, 40: -50} {
+	for latency, want := range map[int]float64{0: 1 + 5 + 4, 2: 2 + 5 + 4, 8: -8, 40: -50} {
 		if service.Latency.Reset(); latency > 0 {
-			service.Latency.Add(latency * time.Millisecond)
+			service.Latency.Add(time.Duration(latency) * time.Millisecond)
 		}
 		if got := new(thesis).Observe(make([]float32, 13), obs, service); math.Abs(got/want-1) > 0.05 {
 			t.Errorf("%d ms earns %g, want %g", latency, got, want)

@@ -1,0 +1,125 @@
+package report
+
+import (
+	"encoding/json"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"tailor/agent/record"
+	"tailor/bench/scenario"
+	"tailor/bench/sim"
+	"tailor/policy"
+)
+
+const hostile = `<script>"&`
+
+// step is one second of a host of 8 CPUs, on which 100 requests took 1 ms, or 9 ms if they were late.
+func step(second, cores int, late uint64) *record.Step {
+	return &record.Step{Time: float64(second), Elapsed: 1, Policy: hostile, Cores: 8, BatchCPU: 2, Services: []record.Service{{
+		Name: hostile, Percentile: 99, TargetUs: 4000, Requests: 100, Late: float64(late),
+		Latency: [][2]uint64{{1e6, 100 - late}, {9e6, late}}, Share: policy.Share{Cores: cores},
+	}}}
+}
+
+func recording(t *testing.T, steps ...*record.Step) string {
+	text := fmt.Appendf(nil, `{"format":"tailor-recording","version":1,"run":{"source":%q}}`+"\n", hostile)
+	for _, s := range steps {
+		line, _ := json.Marshal(record.Entry{Step: s})
+		text = append(append(text, line...), '\n')
+	}
+	path := filepath.Join(t.TempDir(), "recording.jsonl")
+	if err := os.WriteFile(path, text, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func TestRecordingIsSummedAndDrawn(t *testing.T) {
+	other := step(5, 1, 0)
+	other.Policy = "idle"
+	path := recording(t, step(1, 2, 1), step(2, 6, 0), step(3, 6, 10), step(4, 1, 0), other)
+	runs, err := Load(path)
+	if err != nil || len(runs) != 2 {
+		t.Fatalf("%d runs, %v", len(runs), err)
+	}
+	// A decision holds during the step after it.
+	if got, want := runs[0].Summarize(0, 4), (Summary{QoS: 0.5, Late: 11.0 / 400, Cores: 4, Batch: 0.25}); got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	if w := runs[0].tracks[0].windows; math.Abs(w[0].tail-1) > 0.05 || math.Abs(w[1].tail-9) > 0.3 {
+		t.Errorf("the tails are %g and %g ms, want 1 and 9", w[0].tail, w[1].tail)
+	}
+	html := string(page(runs))
+	if strings.Count(html, `<circle class="miss"`) != 1 || !strings.Contains(html, "server-side") || strings.Contains(html, "simulated") {
+		t.Error("the page does not show one miss of a real host")
+	}
+	if found := regexp.MustCompile(`<script|src=|href=|url\(`).FindString(html); found != "" {
+		t.Errorf("the page contains %s", found)
+	}
+	if Save(path, runs) == nil || !record.Is(path) {
+		t.Error("the page replaced the recording")
+	}
+	if _, err := Load(recording(t)); err == nil {
+		t.Error("took a recording without steps")
+	}
+}
+
+func TestSummaryAgreesWithTheSimulator(t *testing.T) {
+	s, err := scenario.Open("img-dnn")
+	if err != nil {
+		t.Fatal(err)
+	}
+	s.Duration, s.Services[0].Load.Period = time.Minute, time.Minute
+	choice := sim.Choice{Policy: "parties", Seed: 1}
+	run, err := SimulateChoice(t.Context(), s, choice)
+	if err != nil {
+		t.Fatal(err)
+	}
+	simulation, _ := choice.Start(t.Context(), s)
+	want, _ := simulation.Play(t.Context(), func() {})
+	got := run.Summarize(0, 60)
+	if max(math.Abs(got.Cores-want.Cores), math.Abs(got.Ways-want.Ways), math.Abs(got.Batch-want.Batch)) > 0.002 ||
+		math.Abs(got.QoS-want.QoS) > 0.1 || *run.end.QoS != want.QoS {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	if !strings.Contains(string(page([]*Run{run})), "simulated") {
+		t.Error("the page does not say that it is simulated")
+	}
+}
+
+func TestLongRunMakesASmallPageThatKeepsItsOneMiss(t *testing.T) {
+	run := newRun(record.Run{}, "")
+	for second := 1; second <= 20_000; second++ {
+		run.add(step(second, second%7, map[bool]uint64{true: 50}[second == 12_345]))
+	}
+	if html := string(page([]*Run{run})); len(html) > 60_000 || strings.Count(html, `<circle class="miss"`) != 1 {
+		t.Errorf("%d bytes and %d misses", len(html), strings.Count(html, `<circle class="miss"`))
+	}
+}
+
+func TestOddNumbersStillMakeAPage(t *testing.T) {
+	number := rapid.SampledFrom([]float64{0, 1, 2.5, -3, 1e-300, 1e9, 1e308})
+	rapid.Check(t, func(t *rapid.T) {
+		run := newRun(record.Run{}, "")
+		run.add(step(1, 0, 0))
+		for range 3 {
+			s := step(0, 0, 0)
+			v := &s.Services[0]
+			for _, field := range []*float64{&s.Time, &s.Elapsed, &s.BatchCPU, &v.Percentile, &v.TargetUs, &v.MaxLoss, &v.Requests, &v.Late} {
+				*field = number.Draw(t, "number")
+			}
+			run.add(s)
+		}
+		if html := page([]*Run{run}); len(html) > 60_000 {
+			t.Fatalf("%d bytes", len(html))
+		}
+	})
+}

@@ -1,0 +1,220 @@
+// Package report turns recordings and simulations into one self-contained HTML page.
+//
+// The page has no script and loads nothing, and names from a recording appear only as escaped text. Its
+// charts are written as SVG directly: a plotting library would double the memory of the agent, which is
+// the same binary.
+package report
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"os"
+	"slices"
+
+	"tailor/agent/record"
+	"tailor/bench/qos"
+	"tailor/bench/scenario"
+	"tailor/bench/sim"
+	"tailor/internal/hist"
+	"tailor/policy"
+)
+
+// Run is one policy on one host, pooled into the windows that QoS counts.
+type Run struct {
+	record.Run
+	Policy string
+
+	end       record.End
+	batch     []window // of which only the times and batch are set
+	batchWork float64  // at the last step
+	tracks    []*track
+	byName    map[string]*track
+}
+
+// track is one service over a run.
+type track struct {
+	name    string
+	target  policy.Target // the latest
+	hasWays bool
+	windows []window
+
+	held    policy.Share   // since the last step
+	latency hist.Histogram // of the last window
+}
+
+// window holds sums over one window, or over several that are drawn as one.
+type window struct {
+	start, seconds float64
+	requests, late float64
+	cores, ways    float64 // times seconds
+	batch          float64 // seconds' worth of the whole host
+	tail           float64 // the target's percentile in milliseconds, or the percentage lost; the worst of several
+	limit          float64 // the target, in the same unit
+	stalled        bool
+	missed         bool
+}
+
+// current returns the window in which a step belongs, and whether it is new.
+func current(windows *[]window, step *record.Step) (w *window, fresh bool) {
+	length := qos.Window.Seconds()
+	start := max(math.Floor((step.Time-step.Elapsed/2)/length)*length, 0)
+	if fresh = len(*windows) == 0 || start > (*windows)[len(*windows)-1].start; fresh {
+		*windows = append(*windows, window{start: start})
+	}
+	w = &(*windows)[len(*windows)-1]
+	w.seconds += step.Elapsed
+	return w, fresh
+}
+
+func (r *Run) add(step *record.Step) {
+	if step.Elapsed <= 0 {
+		return
+	}
+	w, _ := current(&r.batch, step)
+	if r.Simulated {
+		w.batch, r.batchWork = w.batch+step.BatchWork-r.batchWork, step.BatchWork
+	} else {
+		w.batch += step.BatchCPU / float64(max(step.Cores, 1)) * step.Elapsed
+	}
+	for i := range step.Services {
+		service := &step.Services[i]
+		t := r.byName[service.Name]
+		if t == nil {
+			t = &track{name: service.Name, held: service.Share}
+			r.tracks, r.byName[service.Name] = append(r.tracks, t), t
+		}
+		t.add(step, service)
+	}
+}
+
+func (t *track) add(step *record.Step, service *record.Service) {
+	w, fresh := current(&t.windows, step)
+	if fresh {
+		t.latency.Reset()
+	}
+	w.cores += float64(t.held.Cores) * step.Elapsed
+	w.ways += float64(t.held.Ways) * step.Elapsed
+	t.held, t.target, t.hasWays = service.Share, service.Target(), t.hasWays || step.Ways > 0
+
+	service.AddLatency(&t.latency)
+	w.requests, w.late = w.requests+service.Requests, w.late+service.Late
+	w.stalled = w.stalled || service.Overloaded
+	w.missed = w.stalled || w.late > t.target.Budget()*w.requests || w.requests == 0 && service.Overdue > 0
+	if t.target.MaxLoss > 0 {
+		w.tail, w.limit = 100*w.late/max(w.requests, 1), 100*t.target.MaxLoss
+	} else {
+		w.tail, w.limit = 1e3*t.latency.Percentile(t.target.Percentile).Seconds(), 1e3*t.target.Latency.Seconds()
+	}
+}
+
+// Summary is the means over part of a run. Cores and ways are those of all services together.
+type Summary struct {
+	QoS   float64 `json:"qos"` // server-side
+	Late  float64 `json:"late"`
+	Cores float64 `json:"cores"`
+	Ways  float64 `json:"ways"`
+	Batch float64 `json:"batch"`
+}
+
+// Summarize covers the windows that start from one time up to another, in seconds.
+func (r *Run) Summarize(from, to float64) Summary {
+	between := func(windows []window) []window {
+		index := func(at float64) int {
+			i, _ := slices.BinarySearchFunc(windows, at, func(w window, at float64) int { return cmp.Compare(w.start, at) })
+			return i
+		}
+		return windows[index(from):index(to)]
+	}
+	host := merge(between(r.batch))
+	var all []window
+	var counted, missed float64
+	for _, t := range r.tracks {
+		all = append(all, merge(between(t.windows)))
+		for _, w := range between(t.windows) {
+			if w.missed {
+				missed++
+			}
+			if w.missed || w.requests > 0 {
+				counted++
+			}
+		}
+	}
+	sum, seconds := merge(all), cmp.Or(host.seconds, 1)
+	return Summary{
+		QoS: 1 - missed/max(counted, 1), Late: sum.late / max(sum.requests, 1),
+		Cores: sum.cores / seconds, Ways: sum.ways / seconds, Batch: host.batch / seconds,
+	}
+}
+
+func merge(windows []window) (sum window) {
+	for i, w := range windows {
+		if i == 0 {
+			sum.start = w.start
+		}
+		sum.seconds, sum.requests, sum.late = sum.seconds+w.seconds, sum.requests+w.requests, sum.late+w.late
+		sum.cores, sum.ways, sum.batch = sum.cores+w.cores, sum.ways+w.ways, sum.batch+w.batch
+		sum.tail, sum.limit, sum.missed = max(sum.tail, w.tail), w.limit, sum.missed || w.missed
+	}
+	return sum
+}
+
+func newRun(header record.Run, policyName string) *Run {
+	return &Run{Run: header, Policy: policyName, byName: map[string]*track{}}
+}
+
+// Load reads a recording. A run whose policy was changed on the way becomes one Run for each.
+func Load(path string) ([]*Run, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	var runs []*Run
+	var header record.Run
+	var run *Run
+	err = record.Read(file, func(entry *record.Entry) {
+		switch {
+		case entry.Run != nil:
+			header, run = *entry.Run, nil
+		case entry.Step != nil:
+			if run == nil || run.Policy != entry.Step.Policy {
+				run = newRun(header, entry.Step.Policy)
+				runs = append(runs, run)
+			}
+			run.add(entry.Step)
+		case entry.End != nil && run != nil:
+			run.end = *entry.End
+		}
+	})
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	if runs = slices.DeleteFunc(runs, func(r *Run) bool { return len(r.batch) == 0 }); len(runs) == 0 {
+		return nil, fmt.Errorf("%s has no steps yet: record for longer", path)
+	}
+	return runs, nil
+}
+
+// Simulate runs a simulation to its end. It calls each after every step.
+func Simulate(ctx context.Context, simulation *sim.Simulation, scenario, policyName string, each func()) (*Run, error) {
+	run := newRun(record.Run{Source: scenario, Simulated: true}, policyName)
+	var step record.Step
+	result, err := simulation.Play(ctx, func() {
+		step.Capture(record.Moment{Time: simulation.Now(), BatchWork: simulation.BatchWork()}, simulation.Controller)
+		run.add(&step)
+		each()
+	})
+	run.end.QoS = &result.QoS
+	return run, cmp.Or(err, ctx.Err())
+}
+
+// SimulateChoice runs a scenario under a named policy.
+func SimulateChoice(ctx context.Context, s *scenario.Scenario, choice sim.Choice) (*Run, error) {
+	simulation, err := choice.Start(ctx, s)
+	if err != nil {
+		return nil, err
+	}
+	return Simulate(ctx, simulation, s.Name, choice.Policy, func() {})
+}

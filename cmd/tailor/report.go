@@ -1,0 +1,71 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"tailor/agent/record"
+	"tailor/bench/report"
+	"tailor/bench/scenario"
+	"tailor/bench/sim"
+	"tailor/policy/catalog"
+)
+
+func reportCommand() *cobra.Command {
+	var (
+		output   string
+		policies []string
+		seed     uint64
+	)
+	cmd := &cobra.Command{
+		Use:   "report RECORDING|SCENARIO...",
+		Short: "Draw recordings or simulations on one HTML page",
+		Long: "Draw recordings or simulations on one self-contained HTML page. A recording comes from run --record or\n" +
+			"sim --record. A scenario is simulated under each policy; it is a YAML file or one of:\n" + strings.Join(scenario.Builtin(), ", ") + ".",
+		Example: `  tailor report img-dnn
+  tailor report monday.jsonl -o monday.html`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			var runs []*report.Run
+			for _, source := range args {
+				more, err := reportRuns(cmd.Context(), source, policies, seed)
+				if err != nil {
+					return err
+				}
+				runs = append(runs, more...)
+			}
+			if err := report.Save(output, runs); err != nil {
+				return err
+			}
+			_, err := fmt.Fprintln(cmd.ErrOrStderr(), "wrote", output)
+			return err
+		},
+	}
+	cmd.Flags().StringVarP(&output, "output", "o", "report.html", "the page's `file`")
+	cmd.Flags().StringSliceVar(&policies, "policy",
+		[]string{catalog.Default, sim.StaticName, sim.OracleName, "none", "idle", "parties", "heracles", "koordinator", "buffer"},
+		"the policies to simulate")
+	cmd.Flags().Uint64Var(&seed, "seed", 1, "the seed of the simulations")
+	return cmd
+}
+
+func reportRuns(ctx context.Context, source string, policies []string, seed uint64) (runs []*report.Run, err error) {
+	if record.Is(source) {
+		return report.Load(source)
+	}
+	s, err := scenario.Open(source)
+	if err != nil {
+		return nil, fmt.Errorf("%s is not a recording, and as a scenario: %w", source, err)
+	}
+	for _, name := range policies {
+		run, err := report.SimulateChoice(ctx, s, sim.Choice{Policy: name, Seed: seed, Guard: true})
+		if err != nil {
+			return nil, err
+		}
+		runs = append(runs, run)
+	}
+	return runs, nil
+}
