@@ -149,6 +149,7 @@ func (g *Group) Read(m *policy.Measurement) {
 		t.add(m, elapsed)
 		t.unrecorded += g.traffic.Unrecorded
 		t.aboveCeiling += g.traffic.AboveCeiling
+		t.sampled = t.sampled || g.traffic.Sampled
 		t.stalled = t.stalled || stalled
 	}
 

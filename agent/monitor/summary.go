@@ -54,6 +54,7 @@ type Summary struct {
 	Stalled     bool `json:"stalled"`
 	LowerBound  bool `json:"lower_bound"`
 	Approximate bool `json:"approximate"`
+	Sampled     bool `json:"sampled"` // the count is exact, but only some requests were timed
 
 	Packets uint64 `json:"packets"`
 	Drops   uint64 `json:"drops"`

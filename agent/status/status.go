@@ -152,6 +152,7 @@ type Total struct {
 	ReadP50        float64 `json:"read_p50_us"`
 	DecideP50      float64 `json:"decide_p50_us"`
 	ApplyP50       float64 `json:"apply_p50_us"`
+	AlarmWrites    uint64  `json:"alarm_writes"`
 	AlarmP50       float64 `json:"alarm_p50_us"`
 	AlarmP99       float64 `json:"alarm_p99_us"`
 	BatchCPU       float64 `json:"batch_cpu_cores"`
@@ -167,6 +168,6 @@ func (s *Status) Total() Total {
 		Total: true, Seconds: seconds, Control: s.Control, BatchCPU: s.Batch.CPUSeconds / seconds,
 		StepP50: micros(&t.Step, 50), StepP99: micros(&t.Step, 99), WritingStepP99: micros(&t.WritingStep, 99),
 		ReadP50: micros(&t.Read, 50), DecideP50: micros(&t.Decide, 50), ApplyP50: micros(&t.Apply, 50),
-		AlarmP50: micros(&t.Alarm, 50), AlarmP99: micros(&t.Alarm, 99),
+		AlarmWrites: t.Alarm.Count(), AlarmP50: micros(&t.Alarm, 50), AlarmP99: micros(&t.Alarm, 99),
 	}
 }

@@ -44,7 +44,7 @@ func TestIntervalsFollowStudentAndDifferencesArePaired(t *testing.T) {
 	if got := rows[0].BatchOverIdle; got.Mean != 1 || *got.Margin != 0 {
 		t.Errorf("a steady lead of 1 gave %v ± %v", got.Mean, *got.Margin)
 	}
-	if rows[1].BatchOverIdle != nil || estimate([]float64{1}).Margin != nil {
+	if rows[1].BatchOverIdle != nil || rig.Estimated([]float64{1}).Margin != nil {
 		t.Error("cpu.idle is compared with itself, or one trial has an interval")
 	}
 }

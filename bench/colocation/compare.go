@@ -4,14 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"time"
 
-	"gonum.org/v1/gonum/stat"
-	"gonum.org/v1/gonum/stat/distuv"
-
 	"tailor/bench/qos"
+	"tailor/bench/rig"
 )
 
 // Comparison runs contenders in turn, again and again, so that a drifting machine affects all alike.
@@ -35,37 +32,20 @@ func (c Comparison) Check() error {
 	return nil
 }
 
-// Estimate is a mean over repeats.
-type Estimate struct {
-	Mean float64 `json:"mean"`
-	// Margin is half the width of the 95% interval, by Student's t. A single repeat has none.
-	Margin *float64 `json:"margin,omitempty"`
-}
-
-func estimate(samples []float64) Estimate {
-	mean, deviation := stat.MeanStdDev(samples, nil)
-	if len(samples) < 2 {
-		return Estimate{Mean: mean}
-	}
-	n := float64(len(samples))
-	t := distuv.StudentsT{Sigma: 1, Nu: n - 1}.Quantile(0.975)
-	return Estimate{Mean: mean, Margin: new(t * deviation / math.Sqrt(n))}
-}
-
 // Row sums up one contender's trials.
 type Row struct {
 	Contender string `json:"contender"`
 	Title     string `json:"-"`
 
-	QoS        Estimate `json:"qos"`
-	P50        Estimate `json:"p50_us"`
-	P99        Estimate `json:"p99_us"`
-	BatchWork  Estimate `json:"batch_work"`
-	BatchCores Estimate `json:"batch_cores"`
-	OtherCores Estimate `json:"other_cores"`
+	QoS        rig.Estimate `json:"qos"`
+	P50        rig.Estimate `json:"p50_us"`
+	P99        rig.Estimate `json:"p99_us"`
+	BatchWork  rig.Estimate `json:"batch_work"`
+	BatchCores rig.Estimate `json:"batch_cores"`
+	OtherCores rig.Estimate `json:"other_cores"`
 	// These are differences from cpu.idle within each repeat, where cpu.idle took part.
-	QoSOverIdle   *Estimate `json:"qos_over_idle,omitempty"`
-	BatchOverIdle *Estimate `json:"batch_work_over_idle,omitempty"`
+	QoSOverIdle   *rig.Estimate `json:"qos_over_idle,omitempty"`
+	BatchOverIdle *rig.Estimate `json:"batch_work_over_idle,omitempty"`
 
 	Outcomes []Outcome `json:"-"`
 }
@@ -103,12 +83,12 @@ func summarise(rows []Row) {
 	idle := slices.IndexFunc(rows, func(r Row) bool { return r.Contender == reference })
 	for i := range rows {
 		row := &rows[i]
-		over := func(value func(repeat int, o Outcome) float64) Estimate {
+		over := func(value func(repeat int, o Outcome) float64) rig.Estimate {
 			samples := make([]float64, len(row.Outcomes))
 			for repeat, outcome := range row.Outcomes {
 				samples[repeat] = value(repeat, outcome)
 			}
-			return estimate(samples)
+			return rig.Estimated(samples)
 		}
 		row.QoS = over(func(_ int, o Outcome) float64 { return o.Load.QoS })
 		row.P50 = over(func(_ int, o Outcome) float64 { return float64(o.Load.P50) })

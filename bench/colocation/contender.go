@@ -6,9 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -104,14 +101,11 @@ func (t *trial) startAgent(ctx context.Context) (stop func() (*AgentTotal, error
 	if err != nil {
 		return nil, err
 	}
-	path, err := t.writeConfig()
+	command, err := t.lab.rig.AgentCommand(ctx, t.config(), "run", "--json")
 	if err != nil {
 		return nil, err
 	}
 	var total AgentTotal
-	command := exec.CommandContext(ctx, t.lab.rig.Tailor, "run", "--json", "-c", path)
-	// The user's TAILOR_ variables are meant for the real agent, and would override the file.
-	command.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "TAILOR_") })
 	agent, err := rig.Start("the agent", command, func(line []byte) error {
 		var second status.Service
 		err := json.Unmarshal(line, &second)
@@ -135,22 +129,13 @@ func (t *trial) startAgent(ctx context.Context) (stop func() (*AgentTotal, error
 	}, nil
 }
 
-func (t *trial) writeConfig() (path string, err error) {
-	type object = map[string]any
-	dir, err := os.MkdirTemp(t.lab.rig.Dir, "agent")
-	if err != nil {
-		return "", err
-	}
-	// JSON is YAML too.
-	text, err := json.Marshal(object{
-		"services": []object{{
+func (t *trial) config() rig.Object {
+	return rig.Object{
+		"services": []rig.Object{{
 			"name": t.Setup.Server, "cgroup": t.service.Name, "isolation": t.Contender.isolation,
-			"slo": object{"percentile": percentile, "latency": t.Setup.Target.Duration().String()},
+			"slo": rig.Object{"percentile": percentile, "latency": t.Setup.Target.Duration().String()},
 		}},
-		"batch": []object{{"cgroup": t.batch.Name}},
+		"batch": []rig.Object{{"cgroup": t.batch.Name}},
 		"guard": !t.Contender.unguarded, "policy": t.lab.options.Policy, "model": t.lab.options.Model,
-		"state_dir": dir, "listen": "",
-	})
-	path = filepath.Join(dir, "tailor.yaml")
-	return path, errors.Join(err, os.WriteFile(path, text, 0o600))
+	}
 }

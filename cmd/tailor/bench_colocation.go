@@ -15,6 +15,7 @@ import (
 
 	"tailor/bench/colocation"
 	"tailor/bench/loadgen"
+	"tailor/bench/rig"
 )
 
 func labFlags(command *cobra.Command, options *colocation.Options) {
@@ -160,7 +161,7 @@ func printComparison(out io.Writer, lab *colocation.Lab, setup colocation.Setup,
 	fmt.Fprintf(out, "%s\nIn its worst trial it %s.\nThe static split gives the service CPUs %v.\n", lab.Layout(), worst.Conduct(), setup.Static)
 }
 
-func interval(e *colocation.Estimate, scale float64, decimals int) string {
+func interval(e *rig.Estimate, scale float64, decimals int) string {
 	switch {
 	case e == nil:
 		return "-"

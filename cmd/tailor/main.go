@@ -59,5 +59,6 @@ func benchCommand() *cobra.Command {
 	}
 	bench.AddCommand(serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
 	bench.AddCommand(papersCommand(), gymCommand())
+	bench.AddCommand(overheadCommand())
 	return bench
 }

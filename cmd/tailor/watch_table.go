@@ -244,6 +244,7 @@ func notes(summaries []monitor.Summary) (lines []string) {
 		note(s.Approximate, stateStyles[monitor.Approximate].meaning)
 		note(s.Unrecorded > 0, fmt.Sprintf("%d requests could not be recorded", s.Unrecorded))
 		note(s.AboveCeiling > 0, fmt.Sprintf("%d requests above the ceiling are left out", s.AboveCeiling))
+		note(s.Sampled, "at this rate every request is counted, and a sample of them is timed")
 		note(true, s.Reason)
 	}
 	return lines

@@ -1,0 +1,84 @@
+package overhead
+
+import (
+	"math"
+	"testing"
+	"time"
+
+	"tailor/bench/rig"
+	"tailor/internal/testenv"
+)
+
+func openBench(t testing.TB, tailor string, length time.Duration) (*Bench, map[string]Figure) {
+	t.Helper()
+	testenv.Root(t)
+	r, err := rig.Open(tailor)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := r.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	if len(r.CPUs) < 2 {
+		testenv.Unavailable(t, "needs two CPUs")
+	}
+	figures := map[string]Figure{}
+	return &Bench{
+		Rig: r, Length: length, Note: func(note string) { t.Log(note) },
+		Report: func(f Figure) { figures[f.Part+": "+f.Name] = f },
+	}, figures
+}
+
+func requireFigures(t *testing.T, parts []string, positive ...string) {
+	t.Helper()
+	testenv.Root(t)
+	bench, figures := openBench(t, testenv.Build(t, "tailor/cmd/tailor"), 100*time.Millisecond)
+	if err := bench.Run(t.Context(), parts); err != nil {
+		t.Fatal(err)
+	}
+	for _, name := range positive {
+		if f := figures[name]; !(f.Mean > 0) || math.IsInf(f.Mean, 0) {
+			t.Errorf("%s is %+v", name, f)
+		}
+	}
+}
+
+func TestPartsGiveFigures(t *testing.T) {
+	requireFigures(t, []string{"agent", "writing", "cpuset", "unwatched"},
+		"agent: step p50", "agent: resident", "agent: ready after", "writing: apply p50",
+		"cpuset: write with 1000 threads p50", "unwatched: pipe round trip on two CPUs")
+}
+
+func TestRedisIsMeasuredBesideBpftrace(t *testing.T) {
+	for _, program := range []string{"redis-server", "redis-benchmark", "bpftrace"} {
+		testenv.Program(t, program)
+	}
+	requireFigures(t, []string{"redis"}, "redis: requests with no probe", "redis: bpftrace: resident", "redis: tailor: BPF time a request")
+}
+
+func TestPercentLostCancelsDrift(t *testing.T) {
+	if lost := percentLost(100, 99, 120); math.Abs(lost-10) > 1e-9 {
+		t.Errorf("99 between 100 and 120 is a loss of %v%%", lost)
+	}
+}
+
+// BenchmarkUnwatchedSwitches gives the share of pipe round trips that an unwatched cgroup loses.
+func BenchmarkUnwatchedSwitches(b *testing.B) {
+	bench, _ := openBench(b, "", 0)
+	tracked, cpu := testenv.Scratch(b), bench.Rig.CPUs[0].ID
+	var lost, trips []float64
+	for b.Loop() {
+		before, with, after, err := switchRates([2]int{cpu, cpu}, tracked.Dir())
+		if err != nil {
+			b.Fatal(err)
+		}
+		lost, trips = append(lost, percentLost(before, with, after)), append(trips, 1e9/before)
+	}
+	b.ReportMetric(rig.Estimated(trips).Mean, "ns/op")
+	b.ReportMetric(rig.Estimated(lost).Mean, "lost-%")
+	if margin := rig.Estimated(lost).Margin; margin != nil {
+		b.ReportMetric(*margin, "±%")
+	}
+}

@@ -1,0 +1,243 @@
+package overhead
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"tailor/agent/config"
+	"tailor/agent/status"
+	"tailor/agent/topology"
+	"tailor/bench/loadgen"
+	"tailor/bench/rig"
+)
+
+// requestCost is the CPU time of one request to the services that the agent looks after.
+const requestCost = time.Millisecond
+
+// host is what an agent is given to look after: services, and a batch job that keeps every CPU busy.
+type host struct {
+	services, threads int // the threads are batch's, and all but one for each CPU are asleep
+	exclusive, guard  bool
+	load              func(context.Context, []rig.Server) error
+}
+
+// agentRun is what one run of the agent cost.
+type agentRun struct {
+	status.Total
+	ready    time.Duration
+	cores    float64
+	resident int // bytes
+}
+
+// agent measures `tailor run` as it is shipped.
+func (b *Bench) agent(ctx context.Context, h host) error {
+	h.guard, h.load = true, b.askInTurn
+	run, err := b.runAgent(ctx, h, "run")
+	if err != nil {
+		return err
+	}
+	// Only the step's tail has a budget with many services, and it grows with them.
+	one := 0.0
+	if h.services == 1 {
+		one = 1
+	}
+	b.reportSteps(run, 150*one, 1000*max(float64(h.services)/16, 1))
+	b.report("CPU", "% of a core", 0.3*one, 100*run.cores)
+	b.report("resident", "MB", 30*one, float64(run.resident)/1e6)
+	b.report("ready after", "ms", 1000*one, micros(run.ready)/1000)
+	return nil
+}
+
+// writing measures an agent that moves batch in every step.
+func (b *Bench) writing(ctx context.Context, h host) error {
+	h.load = b.askInTurn
+	run, err := b.runAgent(ctx, h, "bench", "overhead", "agent", "--sway")
+	if err != nil {
+		return err
+	}
+	if run.Changes < run.Steps/2 {
+		return fmt.Errorf("only %d of %d steps wrote", run.Changes, run.Steps)
+	}
+	budget := 0.0
+	if h.threads <= 64 {
+		budget = 1000
+	}
+	b.reportSteps(run, 0, budget)
+	b.report("apply p50", "µs", 0, run.ApplyP50)
+	return nil
+}
+
+func (b *Bench) reportSteps(run agentRun, medianBudget, tailBudget float64) {
+	b.report("steps", "", 0, float64(run.Steps))
+	b.report("steps that wrote", "", 0, float64(run.Changes))
+	b.report("step p50", "µs", medianBudget, run.StepP50)
+	b.report("step p99", "µs", tailBudget, run.StepP99)
+	b.report("read p50", "µs", 0, run.ReadP50)
+	b.report("decide p50", "µs", 0, run.DecideP50)
+}
+
+// alarm sends bursts that outgrow one CPU at an exclusive service that is kept on one.
+func (b *Bench) alarm(ctx context.Context) error {
+	const burst, lull = 100 * time.Millisecond, 1130 * time.Millisecond // out of step with the agent
+	var schedule loadgen.Schedule
+	for schedule.Length() < b.Length {
+		schedule = append(schedule, loadgen.Steady(20, lull), loadgen.Steady(1.6/requestCost.Seconds(), burst))
+	}
+	load := func(ctx context.Context, servers []rig.Server) error {
+		_, err := b.Rig.Load(ctx, servers[0], loadgen.Config{
+			Schedule: schedule, Connections: 64, Depth: 1, Percentile: 99, Latency: time.Second, Drain: 10 * time.Second,
+		}, b.Rig.CPUs.Set())
+		return err
+	}
+	run, err := b.runAgent(ctx, host{services: 1, threads: 64, exclusive: true, guard: true, load: load}, "bench", "overhead", "agent")
+	if err != nil {
+		return err
+	}
+	if run.AlarmWrites == 0 {
+		b.Note("alarm: none led to a write; try a longer --for")
+		return nil
+	}
+	b.report("alarms that wrote", "", 0, float64(run.AlarmWrites))
+	b.report("alarm to cpuset written p50", "µs", 1000, run.AlarmP50)
+	b.report("alarm to cpuset written p99", "µs", 5000, run.AlarmP99)
+	return nil
+}
+
+// askInTurn sends a request every few milliseconds, to one service after another.
+func (b *Bench) askInTurn(ctx context.Context, servers []rig.Server) error {
+	for i, began := 0, time.Now(); time.Since(began) < b.Length; i++ {
+		server := servers[i%len(servers)]
+		target, err := loadgen.ParseTarget(server.URL, server.Request)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(target.Ask(ctx), rig.Sleep(ctx, 2*requestCost)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// setUp starts a host's services and batch job below parent, and returns the agent's config for them.
+func (b *Bench) setUp(ctx context.Context, parent rig.Group, h host) ([]rig.Server, rig.Object, error) {
+	isolation := config.Shared
+	if h.exclusive {
+		isolation = config.Exclusive
+	}
+	servers, services := make([]rig.Server, h.services), make([]rig.Object, h.services)
+	for i := range servers {
+		name := fmt.Sprint("service", i)
+		group, err := parent.Child(name)
+		if err != nil {
+			return nil, nil, err
+		}
+		if servers[i], err = b.Rig.StartServer(ctx, group, rig.ServerSpec{Program: "bench", Workers: 2, Cost: requestCost}); err != nil {
+			return nil, nil, err
+		}
+		services[i] = rig.Object{
+			"name": name, "cgroup": group.Name, "isolation": isolation,
+			"slo": rig.Object{"percentile": 99, "latency": (10 * requestCost).String()},
+		}
+	}
+	batch, err := parent.Child("batch")
+	if err != nil {
+		return nil, nil, err
+	}
+	// It is in the idle class from the start, so that the agent's start-up is not timed against it.
+	if err := batch.MakeIdle(); err != nil {
+		return nil, nil, err
+	}
+	if _, err := b.Rig.StartBatch(ctx, batch, "cpu", len(b.arena())); err != nil {
+		return nil, nil, err
+	}
+	settings := rig.Object{"services": services, "batch": []rig.Object{{"cgroup": batch.Name}}, "guard": h.guard}
+	return servers, settings, b.fill(ctx, batch, h.threads)
+}
+
+// arena leaves room in a batch job of 64 threads for one that is busy on each CPU.
+func (b *Bench) arena() topology.Topology { return b.Rig.CPUs[:min(len(b.Rig.CPUs), 32)] }
+
+func (b *Bench) runAgent(ctx context.Context, h host, args ...string) (run agentRun, err error) {
+	parent, err := b.Rig.Group("host", b.arena().Set())
+	if err != nil {
+		return run, err
+	}
+	defer func() { err = errors.Join(err, parent.Remove()) }()
+	servers, settings, err := b.setUp(ctx, parent, h)
+	if err != nil {
+		return run, err
+	}
+	command, err := b.Rig.AgentCommand(ctx, settings, append(args, "--json")...)
+	if err != nil {
+		return run, err
+	}
+	// The agent says that it is ready as it would to systemd.
+	address := &net.UnixAddr{Name: "@" + parent.Name, Net: "unixgram"}
+	notices, err := net.ListenUnixgram("unixgram", address)
+	if err != nil {
+		return run, err
+	}
+	command.Env = append(command.Env, "NOTIFY_SOCKET="+address.Name)
+	var listening sync.WaitGroup
+	var ready time.Duration
+	began := time.Now()
+	listening.Go(func() {
+		for notice := make([]byte, 64); ; {
+			if _, err := notices.Read(notice); err != nil {
+				return
+			}
+			ready = cmp.Or(ready, time.Since(began))
+		}
+	})
+	var last []byte
+	agent, err := rig.Start("the agent", command, func(line []byte) error {
+		last = append(last[:0], line...)
+		return nil
+	})
+	if err == nil {
+		if err = agent.Ready(); err == nil {
+			run.cores, run.resident, err = costDuring(command.Process.Pid, func() error { return h.load(ctx, servers) })
+		}
+		err = cmp.Or(errors.Join(err, agent.Stop()), json.Unmarshal(last, &run.Total))
+	}
+	notices.Close()
+	listening.Wait()
+	run.ready = ready
+	return run, err
+}
+
+// costDuring returns the cores that a process used while something was done, and its memory afterwards.
+func costDuring(pid int, do func() error) (cores float64, resident int, err error) {
+	began, before := time.Now(), processCPU(pid)
+	if err := do(); err != nil {
+		return 0, 0, err
+	}
+	cores = float64(processCPU(pid)-before) / float64(time.Since(began))
+	resident, err = residentBytes(pid)
+	return cores, resident, err
+}
+
+// processCPU reads a process's CPU clock, which unlike its stat file counts nanoseconds.
+func processCPU(pid int) time.Duration {
+	var spent unix.Timespec
+	_ = unix.ClockGettime(int32(^pid<<3|2), &spent) // if it has ended, its owner learns of that
+	return time.Duration(spent.Nano())
+}
+
+func residentBytes(pid int) (int, error) {
+	process, err := procfs.NewProc(pid)
+	if err != nil {
+		return 0, err
+	}
+	state, err := process.NewStatus()
+	return int(state.VmRSS), err
+}
