@@ -159,6 +159,34 @@ func TestAnotherWriterAndARestart(t *testing.T) {
 	r.wantOnce(restartFault)
 }
 
+func TestARestartInAPauseIsNoCauseForWarning(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, exclusive)
+	end := r.populate(r.service)
+	r.start()
+	r.must(Pause(t.Context(), r.stateDir))
+	end()
+	r.populate(r.service)
+	r.must(Resume(t.Context(), r.stateDir))
+	if r.nextStatus().Control.Failures[string(restartFault)] > 0 {
+		t.Error(&r.log)
+	}
+}
+
+func TestAJournalThatBecomesUnwritableEndsControlUntilItIsMended(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, exclusive)
+	original, obstruction := r.files(), filepath.Join(r.stateDir, "journal.next")
+	r.start()
+	r.untilSplit()
+	r.must(errors.Join(os.Mkdir(obstruction, 0o700), r.service.Remove()))
+	testenv.Child(t, r.top, "service")
+	r.wantOnce(controlFault)
+	r.wantFiles(original)
+	r.must(os.Remove(obstruction))
+	r.untilSplit()
+}
+
 func TestABrokenPolicyGivesTheServiceEverything(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, exclusive)

@@ -32,7 +32,7 @@ func TestGuestUnderSystemd(t *testing.T) {
 	testenv.Guest(t)
 	mounts, err := cgroupfs.Find()
 	r := &rig{
-		T:       t,
+		TB:      t,
 		service: &cgroupfs.Scratch{Mounts: mounts, Name: "system.slice/web.service"},
 		batch:   &cgroupfs.Scratch{Mounts: mounts, Name: "batch.slice"},
 		all:     topology.CPUs(0, 1, 2, 3),
@@ -77,7 +77,9 @@ func TestGuestUnderSystemd(t *testing.T) {
 
 	// The owner's writes succeed, are named, and are what tailor works within and gives back.
 	run("systemctl set-property --runtime web AllowedCPUs=1-3")
-	r.until("the service is confined again", func() bool { return r.cpus(r.service).Count() == 2 && r.cpus(r.service).Intersect(topology.CPUs(0)).Empty() })
+	r.until("the service is confined again", func() bool {
+		return r.cpus(r.service).Count() == 2 && r.cpus(r.service).Intersect(topology.CPUs(0)).Empty()
+	})
 	r.until("systemd is named", func() bool { return strings.Contains(run("journalctl --unit tailor"), `systemd wrote \"1-3\"`) })
 	run("tailor pause")
 	unconfined(topology.CPUs(1, 2, 3))

@@ -74,7 +74,7 @@ func (l *logBuffer) String() string {
 
 // rig is a service and batch in scratch cgroups, and an agent for them.
 type rig struct {
-	*testing.T
+	testing.TB
 	top, service, batch *cgroupfs.Scratch
 	all                 topology.CPUSet
 	stateDir, config    string
@@ -93,8 +93,8 @@ const (
 	shared    = "services: [{name: web, cgroup: SERVICE, slo: {latency: 4ms}}]\nbatch: [{cgroup: BATCH}]\n"
 )
 
-func newRig(t *testing.T, text string) *rig {
-	r := &rig{T: t, top: testenv.Scratch(t), reload: make(chan os.Signal)}
+func newRig(t testing.TB, text string) *rig {
+	r := &rig{TB: t, top: testenv.Scratch(t), reload: make(chan os.Signal)}
 	r.stateDir, r.config = filepath.Join(t.TempDir(), "state"), filepath.Join(t.TempDir(), "tailor.yaml")
 	r.service, r.batch = testenv.Child(t, r.top, "service"), testenv.Child(t, r.top, "batch")
 	if r.all = r.cpus(r.top); r.all.Count() < 2 {

@@ -178,7 +178,7 @@ func (h *host) announce(p *control.Placement) {
 
 func (h *host) release() error {
 	for _, s := range h.services {
-		s.slot, s.group = -1, nil
+		s.slot, s.group, s.processes = -1, nil, processes{}
 	}
 	h.planned, h.confinedBatch, h.idleClass = nil, nil, false
 	return errors.Join(h.cgroups.Release(), h.ways.close())

@@ -21,6 +21,7 @@ type loop struct {
 	config    *config.Config
 	newPolicy PolicyMaker
 	paused    bool
+	lapse     lapse
 	refused   error // why the last reload was, until one succeeds
 
 	host       *host
@@ -37,6 +38,15 @@ type loop struct {
 	ticksPerStep, ticks int
 	nextUpkeep          time.Time
 }
+
+// lapse is a loss of control. Attempts to regain it grow rarer, since each may enable and disable controllers.
+type lapse struct {
+	cause error
+	until time.Time
+	wait  time.Duration // after the next failure
+}
+
+const longestLapse = 30 * time.Second
 
 type alarm struct {
 	group  *monitor.Group
@@ -209,7 +219,10 @@ func (l *loop) mend(err error) {
 }
 
 func (l *loop) upkeep() {
-	l.resync()
+	if time.Now().After(l.lapse.until) {
+		l.resync()
+	}
+	l.faults.note(controlFault, "", l.lapse.cause)
 	l.watchRestarts()
 	l.endpoints.listen(l.agent, l.config.Listen)
 	l.faults.note(configFault, "", l.refused)
@@ -223,10 +236,14 @@ func (l *loop) upkeep() {
 
 // resync catches up with the host. If that fails it lets go of everything, until a later one succeeds.
 func (l *loop) resync() {
-	if err := l.sync(); err != nil {
-		err = fmt.Errorf("%w; only measuring until that is mended", err)
-		l.faults.note(controlFault, "", errors.Join(err, l.release()))
+	err := l.sync()
+	if err == nil {
+		l.lapse = lapse{}
+		return
 	}
+	cause := errors.Join(fmt.Errorf("%w; only measuring until that is mended", err), l.release())
+	l.lapse = lapse{cause, time.Now().Add(l.lapse.wait), min(2*l.lapse.wait+time.Second, longestLapse)}
+	l.faults.note(controlFault, "", cause)
 }
 
 func (l *loop) reload() {
@@ -256,10 +273,8 @@ func (l *loop) setPaused(paused bool) error {
 		return errors.Join(l.release(), err)
 	}
 	l.Log.Info("resumed")
-	if syncErr := l.sync(); syncErr != nil {
-		return errors.Join(syncErr, l.release())
-	}
-	return err
+	l.resync()
+	return errors.Join(l.lapse.cause, err)
 }
 
 // release gives up control and puts the original values back.

@@ -164,6 +164,7 @@ func (h *host) bind(plan *control.Plan) {
 	for _, s := range h.services {
 		s.slot, s.group = -1, h.cgroups.Group(s.cgroup)
 		if s.group == nil || s.SLO == nil {
+			s.processes = processes{}
 			continue
 		}
 		if s.group.Allowed.Intersect(h.pool).Empty() {

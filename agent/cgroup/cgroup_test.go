@@ -320,6 +320,19 @@ func TestGroupsWithoutControllers(t *testing.T) {
 	r.wantFile(filepath.Join(r.mounts.Unified, bare, "cgroup.subtree_control"), "")
 }
 
+// On v2, a controller in such a parent would leave its children unable to hold processes.
+func TestAParentWithProcessesOfItsOwnIsLeftUsable(t *testing.T) {
+	r := newRig(t)
+	r.populate(r.batch)
+	job := filepath.Join(r.batch.Name, "job")
+	r.must(os.Mkdir(filepath.Join(r.mounts.Unified, job), 0o755))
+	r.layout.Batch = []string{job}
+	if report := r.sync(); r.Group(job).Movable || report.IdleClass || len(report.Problems) == 0 {
+		t.Errorf("got %+v", report)
+	}
+	r.wantFile(filepath.Join(r.mounts.Unified, job, "cgroup.type"), "domain")
+}
+
 func TestAReadOnlyManagerWritesNothing(t *testing.T) {
 	r := newRig(t)
 	r.save = nil

@@ -124,14 +124,13 @@ func (m *Manager) onlyBatch(name string, batch []string) bool {
 func (m *Manager) chooseClasses(services, batch []string, tolerated bool) (levels map[string]bool, complete bool) {
 	levels, complete = map[string]bool{}, true
 	for _, name := range batch {
-		if m.mounts.CPUV1() && !exists(filepath.Join(m.mounts.CPU, name)) || !m.mounts.CPUV1() && !m.offers("cpu") {
-			m.problem(name, "has no cpu controller under "+m.mounts.CPU+", so it cannot be made to yield to the services",
-				"start its processes in "+filepath.Join(m.mounts.CPU, name)+", or boot with cgroup v2 alone")
-			complete = false
-			continue
-		}
+		var branches []string
 		for _, service := range services {
-			level, idle := branch(name, service), tolerated
+			branches = append(branches, branch(name, service))
+		}
+		slices.Sort(branches)
+		for _, parting := range slices.Compact(branches) {
+			level, idle := parting, tolerated
 			switch {
 			case !m.onlyBatch(level, batch):
 				m.problem(name, "cannot use the idle class, because "+level+" holds other work too; it gets the lowest weight",
@@ -142,11 +141,29 @@ func (m *Manager) chooseClasses(services, batch []string, tolerated bool) (level
 					"set idle_class: false to accept that")
 				idle = false
 			}
+			if !m.canDemote(level) {
+				complete = false
+				continue
+			}
 			levels[level] = levels[level] || idle
-			complete = complete && (idle || level == branch(name, service) && m.alreadyIdle(level))
+			complete = complete && (idle || level == parting && m.alreadyIdle(level))
 		}
 	}
 	return levels, complete
+}
+
+// canDemote reports whether a cgroup has or can have the cpu controller, and notes the reason if not.
+func (m *Manager) canDemote(name string) bool {
+	var what, remedy string
+	if dir := filepath.Join(m.mounts.CPU, name); !m.mounts.CPUV1() {
+		what, remedy = m.obstacle("cpu", name)
+	} else if !exists(dir) {
+		what, remedy = "has no group under "+m.mounts.CPU, "make "+dir+" and start its processes there, or boot with cgroup v2 alone"
+	}
+	if what != "" {
+		m.problem(name, what+", so it cannot be made to yield to the services", remedy)
+	}
+	return what == ""
 }
 
 // alreadyIdle reports that a cgroup's owner has put it in the idle class.
@@ -190,7 +207,7 @@ func (m *Manager) refreshClass(name string, c *class) error {
 
 func (m *Manager) acquireClass(name string, idle bool) (err error) {
 	if !m.mounts.CPUV1() {
-		if err := m.enable("cpu", name); err != nil {
+		if granted, err := m.grant("cpu", name); !granted {
 			return err
 		}
 	}

@@ -22,11 +22,41 @@ func lists(controllers, controller string) bool {
 	return slices.Contains(strings.Fields(controllers), controller)
 }
 
-// offers reports whether the v2 hierarchy has a controller at all.
-func (m *Manager) offers(controller string) bool {
-	controllers, _ := readLine(filepath.Join(m.mounts.Unified, "cgroup.controllers"))
-	return lists(controllers, controller)
+// obstacle says why a v2 cgroup cannot be given a controller, and what to do, if it cannot.
+func (m *Manager) obstacle(controller, name string) (what, remedy string) {
+	if refusal := m.refused[controller+" "+name]; refusal != nil {
+		return "was refused the " + controller + " controller (" + refusal.Error() + ")",
+			"enable it in its ancestors' cgroup.subtree_control, which real-time threads can prevent, and restart tailor"
+	}
+	for group := name; ; group = filepath.Dir(group) {
+		dir := filepath.Join(m.mounts.Unified, group)
+		// There, enabling would fail, or make the children unfit to hold processes. Only the root has no type.
+		if group != name && exists(filepath.Join(dir, "cgroup.type")) {
+			if own, _ := readLine(filepath.Join(dir, "cgroup.procs")); own != "" {
+				return "cannot have the " + controller + " controller, because " + dir + " holds processes of its own", "move them to a child"
+			}
+		}
+		if available, _ := readLine(filepath.Join(dir, "cgroup.controllers")); lists(available, controller) {
+			return "", ""
+		}
+		if group == "." {
+			return "has no " + controller + " controller", "delegate it to " + m.mounts.Unified
+		}
+	}
 }
+
+// grant enables a controller for a v2 cgroup. If the kernel refuses, that is an obstacle from then on,
+// and not a failure of everything else.
+func (m *Manager) grant(controller, name string) (granted bool, err error) {
+	err = m.enable(controller, name)
+	if errors.Is(err, errRefused) && !gone(err) {
+		m.refused[controller+" "+name] = err
+		return false, nil
+	}
+	return err == nil, err
+}
+
+var errRefused = errors.New("by the kernel")
 
 // enable gives a v2 cgroup a controller's files, by turning the controller on in every ancestor.
 func (m *Manager) enable(controller, name string) error {
@@ -55,7 +85,8 @@ func (m *Manager) enable(controller, name string) error {
 		return err
 	}
 	if err := k.set("+" + controller); err != nil {
-		return fmt.Errorf("enable the %s controller for %s: %w", controller, name, err)
+		m.enabled = slices.DeleteFunc(m.enabled, func(e journal.Entry) bool { return e == entry })
+		return fmt.Errorf("%w: %w", errRefused, err)
 	}
 	return nil
 }

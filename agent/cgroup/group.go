@@ -93,7 +93,7 @@ func (m *Manager) syncGroup(g *Group, confine bool) (err error) {
 		if !g.Movable || m.save == nil {
 			return nil
 		}
-		if err := m.acquireGroup(g); err != nil {
+		if err := m.acquireGroup(g); err != nil || g.top == nil {
 			return err
 		}
 	}
@@ -106,25 +106,25 @@ func (m *Manager) syncGroup(g *Group, confine bool) (err error) {
 // canConfine reports whether a cgroup's cpuset can be written, and notes the reason if not.
 func (m *Manager) canConfine(name string) bool {
 	dir := filepath.Join(m.mounts.CPUSet, name)
-	list, err := readLine(filepath.Join(dir, cpusFile))
-	partition, _ := readLine(filepath.Join(dir, "cpuset.cpus.partition"))
-	switch {
-	case m.mounts.CPUSetV1() && (err != nil || list == ""):
-		m.problem(name, "has no cpuset under "+m.mounts.CPUSet+", so its CPUs cannot be changed",
-			"make "+dir+", fill in cpuset.cpus and cpuset.mems and start its processes there, or boot with cgroup v2 alone")
-	case !m.mounts.CPUSetV1() && !m.offers("cpuset"):
-		m.problem(name, "has no cpuset controller, so its CPUs cannot be changed", "delegate cpuset to "+m.mounts.Unified)
-	case partition != "" && partition != "member":
-		m.problem(name, "is a cpuset partition, whose CPUs are left alone", "write member to its cpuset.cpus.partition")
-	default:
-		return true
+	var what, remedy string
+	if !m.mounts.CPUSetV1() {
+		what, remedy = m.obstacle("cpuset", name)
+	} else if list, _ := readLine(filepath.Join(dir, cpusFile)); list == "" {
+		what = "has no cpuset under " + m.mounts.CPUSet
+		remedy = "make " + dir + ", fill in cpuset.cpus and cpuset.mems and start its processes there, or boot with cgroup v2 alone"
 	}
-	return false
+	if partition, _ := readLine(filepath.Join(dir, "cpuset.cpus.partition")); partition != "" && partition != "member" {
+		what, remedy = "is a cpuset partition", "write member to its cpuset.cpus.partition"
+	}
+	if what != "" {
+		m.problem(name, what+", so its CPUs are not changed", remedy)
+	}
+	return what == ""
 }
 
 func (m *Manager) acquireGroup(g *Group) (err error) {
 	if !m.mounts.CPUSetV1() {
-		if err := m.enable("cpuset", g.name); err != nil {
+		if g.Movable, err = m.grant("cpuset", g.name); !g.Movable {
 			return err
 		}
 	}

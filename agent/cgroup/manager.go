@@ -49,6 +49,7 @@ type Manager struct {
 	groups  map[string]*Group
 	classes map[string]*class
 	enabled []journal.Entry
+	refused map[string]error // by controller and cgroup
 	unsaved bool
 	report  Report
 }
@@ -56,7 +57,10 @@ type Manager struct {
 // NewManager returns a manager that passes all original values to save before it changes any. With a
 // nil save it only reads and reports.
 func NewManager(mounts cgroupfs.Mounts, save func([]journal.Entry) error) *Manager {
-	return &Manager{mounts: mounts, save: save, now: time.Now, groups: map[string]*Group{}, classes: map[string]*class{}}
+	return &Manager{
+		mounts: mounts, save: save, now: time.Now,
+		groups: map[string]*Group{}, classes: map[string]*class{}, refused: map[string]error{},
+	}
 }
 
 // Group returns a cgroup of the layout, or nil if it did not exist at the last Sync.

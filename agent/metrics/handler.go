@@ -5,6 +5,8 @@ package metrics
 import (
 	"fmt"
 	"net/http"
+	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -13,8 +15,11 @@ import (
 	"tailor/agent/status"
 )
 
-// maxScrapes bounds what clients can make the agent spend at once.
-const maxScrapes = 2
+// The agent outranks the services, so these bound what a client can make it spend.
+const (
+	maxScrapes = 4
+	requestGap = 20 * time.Millisecond
+)
 
 // Handler serves /metrics, and /healthz, which fails while the control loop is stuck.
 func Handler(current func() *status.Status) http.Handler {
@@ -30,5 +35,10 @@ func Handler(current func() *status.Status) http.Handler {
 		}
 		fmt.Fprintln(w, mode)
 	})
-	return routes
+	var admission sync.Mutex
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		admission.Lock()
+		time.AfterFunc(requestGap, admission.Unlock)
+		routes.ServeHTTP(w, r)
+	})
 }
