@@ -57,7 +57,7 @@ func benchCommand() *cobra.Command {
 		Use:   "bench",
 		Short: "Benchmarks, and the workloads that they use",
 	}
-	bench.AddCommand(serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
+	bench.AddCommand(policyCommand(), serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
 	bench.AddCommand(papersCommand(), gymCommand())
 	bench.AddCommand(overheadCommand())
 	return bench
