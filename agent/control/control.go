@@ -56,6 +56,9 @@ func New(plan Plan, host Host, decider policy.Policy, options Options) (*Control
 		causes:  make([]Reason, count),
 		reasons: make([]Reason, count),
 	}
+	if spare := c.placer.floor.Count(); spare < plan.BatchFloor {
+		return nil, fmt.Errorf("batch cannot have a floor of %d CPUs: only %d of those that it may use can be kept from every service; lower the floor", plan.BatchFloor, spare)
+	}
 	c.obs = plan.observation(c.placer)
 	c.arbiter = newArbiter(&plan)
 	if options.Guard {

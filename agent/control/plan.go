@@ -47,9 +47,6 @@ func (p *Plan) check() error {
 	if pool.Empty() {
 		return errors.New("no CPU is left to hand out: reserve fewer")
 	}
-	if p.BatchFloor >= pool.Count() {
-		return fmt.Errorf("a batch floor of %d CPUs leaves none of the %d for services: lower it", p.BatchFloor, pool.Count())
-	}
 	for _, service := range p.Services {
 		if service.CPUs.Intersect(pool).Empty() {
 			return fmt.Errorf("service %q may run only on CPUs %s, which are all reserved, isolated or offline", service.Name, service.CPUs)
