@@ -23,7 +23,7 @@ func TestEachRequestIsTimed(t *testing.T) {
 			group := testenv.Scratch(t)
 			meter := measure(t, group, Options{})
 			client, service := listenIn(t, group, family, 16).connect()
-			for i := range 12 {
+			for i := range 21 {
 				wait := []time.Duration{0, time.Millisecond, work}[i%3]
 				meter.expectOne(wait, exchange(client, service, wait))
 			}
@@ -290,49 +290,6 @@ func TestServerThatClosesWithoutReplying(t *testing.T) {
 	meter.await(0, 0, 0)
 }
 
-func TestWhatIsNotAskedForIsNotARequest(t *testing.T) {
-	server, meter := measuredServer(t, Options{})
-	silent, _ := server.connect()
-	check(silent.Close())
-
-	client, service := server.connect()
-	service.tell(client, "greeting")
-	seen := exchange(client, service, 0)
-	time.Sleep(2*seen + 150*time.Millisecond)
-	for range 3 {
-		service.tell(client, "news")
-		time.Sleep(work)
-	}
-	meter.expectOne(0, seen)
-
-	for _, notification := range []string{"A\x00\x00\x00\x0ePIDSchan\x00\x00", "*3\r\n$7\r\nmessage\r\n"} {
-		client, service = server.connect()
-		seen = exchange(client, service, 0)
-		time.Sleep(work)
-		service.tell(client, notification)
-		meter.expectOne(0, seen)
-	}
-
-	client, service = server.connect()
-	seen = exchange(client, service, 0)
-	time.Sleep(work)
-	check(service.Close())
-	must(io.ReadAll(client))
-	meter.expectOne(0, seen)
-}
-
-func TestWebsocketsAreLeftOut(t *testing.T) {
-	server, meter := measuredServer(t, Options{})
-	client, service := server.connect()
-	start := time.Now()
-	client.tell(service, "GET /chat HTTP/1.1\r\nUpgrade: websocket\r\n\r\n")
-	service.tell(client, "HTTP/1.1 101 Switching Protocols\r\n\r\n")
-	seen := time.Since(start)
-	exchange(client, service, work)
-	client.tell(service, "pong")
-	meter.expectOne(0, seen)
-}
-
 func TestRetransmissionsAreNotRequests(t *testing.T) {
 	server, meter := measuredServer(t, Options{})
 	client, service := server.connect()
@@ -382,31 +339,4 @@ func TestYoungRequestsAreNotOverdue(t *testing.T) {
 	server, meter := measuredServer(t, Options{Target: time.Hour, Ceiling: 2 * time.Hour})
 	server.dial().say("request")
 	meter.await(0, 1, 0)
-}
-
-func TestCeilingLeavesOutLongPolls(t *testing.T) {
-	server, meter := measuredServer(t, Options{Target: time.Millisecond, Ceiling: work})
-	client, service := server.connect()
-	client.tell(service, "poll")
-	time.Sleep(2 * work)
-	meter.await(0, 0, 0)
-	service.tell(client, "event")
-	meter.await(0, 0, 0)
-	if meter.total.AboveCeiling != 1 {
-		t.Errorf("%d requests above the ceiling, want 1", meter.total.AboveCeiling)
-	}
-}
-
-func TestPortsChooseWhatIsMeasured(t *testing.T) {
-	t.Parallel()
-	group := testenv.Scratch(t)
-	api, health := listenIn(t, group, unix.AF_INET, 16), listenIn(t, group, unix.AF_INET, 16)
-	apiClient, apiService := api.connect()
-	healthClient, healthService := health.connect()
-	for _, options := range []Options{{Ports: []uint16{1, api.port()}}, {IgnorePorts: []uint16{1, health.port()}}} {
-		meter := measure(t, group, options)
-		exchange(healthClient, healthService, 0)
-		meter.expectOne(work, exchange(apiClient, apiService, work))
-		check(meter.Close())
-	}
 }

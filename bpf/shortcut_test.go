@@ -15,7 +15,7 @@ import (
 
 // warmUp takes a connection past its first packets, which never take the shortcut.
 func warmUp(client, service end) {
-	for range 8 {
+	for range 16 {
 		exchange(client, service, 0)
 	}
 }

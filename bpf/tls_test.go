@@ -11,19 +11,20 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/net/http2"
 	"golang.org/x/sys/unix"
 
 	"tailor/internal/testenv"
 )
 
 // secure shakes hands over a connection.
-func secure(client, service end, version uint16, auth tls.ClientAuthType) (secureClient, secureService end) {
+func secure(client, service end, version uint16, auth tls.ClientAuthType, protocols ...string) (secureClient, secureService end) {
 	public, private, err := ed25519.GenerateKey(rand.Reader)
 	check(err)
 	signed := must(x509.CreateCertificate(rand.Reader, &x509.Certificate{}, &x509.Certificate{}, public, private))
 	config := &tls.Config{
 		Certificates: []tls.Certificate{{Certificate: [][]byte{signed}, PrivateKey: private}},
-		MaxVersion:   version, ClientAuth: auth, InsecureSkipVerify: true,
+		MaxVersion:   version, ClientAuth: auth, InsecureSkipVerify: true, NextProtos: protocols,
 		ClientSessionCache: tls.NewLRUClientSessionCache(1), // so that the server sends tickets
 	}
 	dialed, accepted := tls.Client(client, config), tls.Server(service, config)
@@ -56,6 +57,42 @@ func TestTLSHandshakesAndAlertsAreNotRequests(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestControlFramesWithinTLSAreNotRequests(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	acknowledgement, update := frame(http2.FrameSettings, http2.FlagSettingsAck, 0, 0), frame(http2.FrameWindowUpdate, 0, 0, 4)
+	for deferred, version := range []uint16{tls.VersionTLS13, tls.VersionTLS12} {
+		server.setOption(unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, deferred*60)
+		start := time.Now()
+		client, service := secure(server.dial(), end{&lateConn{accept: server.accept}}, version, tls.NoClientCert, "h2", "http/1.1")
+		client.tell(service, http2.ClientPreface+frame(http2.FrameSettings, 0, 0, 18)+update)
+		service.tell(client, settingsFrames)
+		client.tell(service, acknowledgement)
+		meter.await(0, 0, 0)
+		for stream := uint32(1); stream < 40; stream += 2 {
+			client.tell(service, grpcCall(stream))
+			service.tell(client, pingFrames)
+			meter.awaitArrival()
+			client.tell(service, frame(http2.FramePing, http2.FlagPingAck, 0, 8))
+			service.tell(client, grpcAnswer(stream))
+			client.tell(service, pingFrames)
+			service.tell(client, frame(http2.FramePing, http2.FlagPingAck, 0, 8))
+			client.tell(service, update)
+			meter.expectOne(0, time.Since(start))
+		}
+	}
+}
+
+func TestSmallRequestsWithinTLSAreCounted(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	client, service := server.connect()
+	client, service = secure(client, service, tls.VersionTLS13, tls.NoClientCert)
+	for size := 1; size <= 100; size++ {
+		client.tell(service, strings.Repeat("q", size))
+		service.tell(client, strings.Repeat("r", size))
+	}
+	meter.await(100, 0, 0)
 }
 
 // lateConn accepts its connection at the first read, as a server with TCP_DEFER_ACCEPT must.
@@ -152,9 +189,26 @@ func TestTLSConnectionOlderThanTheProbe(t *testing.T) {
 	client, service := listenIn(t, group, unix.AF_INET, 16).connect()
 	client, service = secure(client, service, tls.VersionTLS13, tls.NoClientCert)
 	meter := measure(t, group, Options{})
-	seen := exchange(client, service, work)
+	start := time.Now()
+	client.tell(service, grpcCall(1))
 	time.Sleep(work)
-	check(service.Close())
-	must(io.ReadAll(client))
+	service.tell(client, grpcAnswer(1))
+	seen := time.Since(start)
+	client.tell(service, frame(http2.FrameWindowUpdate, 0, 0, 4))
 	meter.expectOne(work, seen)
+}
+
+func TestLateCloseOfTLSIsNotPartOfTheReply(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	for _, version := range []uint16{tls.VersionTLS12, tls.VersionTLS13} {
+		start := time.Now()
+		client, service := server.connect()
+		client, service = secure(client, service, version, tls.NoClientCert)
+		exchange(client, service, 0)
+		seen := time.Since(start)
+		time.Sleep(work)
+		check(service.Close())
+		must(io.ReadAll(client))
+		meter.expectOne(0, seen)
+	}
 }

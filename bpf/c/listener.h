@@ -2,7 +2,7 @@
 // also its first data when accept is deferred or the accept queue is full.
 #pragma once
 
-#include "connection.h"
+#include "receive.h"
 
 struct opening_key {
 	__u32 client_address[4];
@@ -19,6 +19,7 @@ struct opening {
 	__u32 end;
 	__u8 protocol;
 	bool tracked;
+	bool offered_http2;
 	struct http2 http2;
 };
 
@@ -74,6 +75,7 @@ __noinline int receive_on_listener(struct __sk_buff *skb, struct packet *packet,
 		if (opening->protocol == HTTP2 && !completes)
 			return 0;
 		opening->data_at = now;
+		opening->offered_http2 = opening->protocol == TLS_HANDSHAKE && prefers_http2(skb, packet);
 		opening->tracked = completes && opening->protocol != HTTP2;
 		if (opening->tracked)
 			track(shard, now, 1);
@@ -108,6 +110,7 @@ static __always_inline bool adopt(struct __sk_buff *skb, struct socket_state *st
 		if (opening->protocol == HTTP2) {
 			connection->http2 = opening->http2;
 		} else {
+			connection->offered_http2 = opening->offered_http2;
 			connection->handshake.next_record = opening->end;
 			begin_request(state, shard, opening->seq, opening->end, backdate(connection, tcp, opening->data_at), true);
 		}

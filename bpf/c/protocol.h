@@ -15,6 +15,9 @@ enum { CHANGE_CIPHER_SPEC = 20, ALERT, HANDSHAKE, APPLICATION_DATA };
 
 #define RECORD_HEADER 5
 #define MAX_HANDSHAKE_RECORDS 8
+#define MAX_REPLICA_REPORT 160
+#define MAX_EXTENSIONS 32
+#define EXTENSION_ALPN 16
 // What TLS adds to a message, with the usual ciphers.
 #define TLS13_OVERHEAD 22
 #define TLS12_OVERHEAD 29
@@ -25,6 +28,7 @@ enum { CHANGE_CIPHER_SPEC = 20, ALERT, HANDSHAKE, APPLICATION_DATA };
 struct handshake {
 	__u32 next_record;
 	bool cipher_changed;
+	bool tls12;
 };
 
 // identify names the protocol of a packet from the client.
@@ -40,6 +44,39 @@ __noinline int identify(struct __sk_buff *skb, const struct packet *packet)
 	if (starts_with(word, "PRI * HT") || starts_with_frames(skb, packet, false))
 		return HTTP2;
 	return OPAQUE;
+}
+
+// skip_vector steps over a TLS vector whose length takes one or two bytes.
+static __always_inline __u32 skip_vector(struct __sk_buff *skb, const struct packet *packet, __u32 seq, __u32 width)
+{
+	__u8 length[2] = {};
+	peek(skb, packet, seq, length + 2 - width, width);
+	return seq + width + (length[0] << 8 | length[1]);
+}
+
+// prefers_http2 reports whether a ClientHello offers HTTP/2 as its first or second protocol. What the
+// server chooses is encrypted.
+__noinline int prefers_http2(struct __sk_buff *skb, const struct packet *packet)
+{
+	if (!packet)
+		return false;
+	__u32 seq = packet->seq + RECORD_HEADER + 4 + 2 + 32; // message header, version and random
+	seq = skip_vector(skb, packet, seq, 1); // session
+	seq = skip_vector(skb, packet, seq, 2); // ciphers
+	seq = skip_vector(skb, packet, seq, 1) + 2; // compression, and the length of the extensions
+	for (int i = 0; i < MAX_EXTENSIONS; i++) {
+		__be16 type;
+		if (!peek(skb, packet, seq, &type, sizeof(type)))
+			break;
+		if (type == bpf_htons(EXTENSION_ALPN)) {
+			__u64 first = 0, second = 0;
+			peek(skb, packet, seq + 6, &first, 3);
+			peek(skb, packet, skip_vector(skb, packet, seq + 6, 1), &second, 3);
+			return first == PREFIX("\2h2") || second == PREFIX("\2h2");
+		}
+		seq = skip_vector(skb, packet, seq + 2, 2);
+	}
+	return false;
 }
 
 // skip_handshake follows the client's records, and reports whether the handshake ends in this
@@ -63,7 +100,8 @@ __noinline int skip_handshake(struct __sk_buff *skb, const struct packet *packet
 		// TLS 1.2 less than any second ClientHello.
 		if (type == APPLICATION_DATA && (length == 53 || length == 69))
 			return true;
-		if (type == HANDSHAKE && handshake->cipher_changed && length < 100)
+		handshake->tls12 = type == HANDSHAKE && handshake->cipher_changed && length < 100;
+		if (handshake->tls12)
 			return true;
 		handshake->cipher_changed |= type == CHANGE_CIPHER_SPEC;
 		encrypted |= type == APPLICATION_DATA;
@@ -76,13 +114,27 @@ static __always_inline bool is_tls12_alert(struct __sk_buff *skb, const struct p
 	return payload_size(packet) <= TLS12_ALERT && starts_with(first_bytes(skb, packet), "\x15\x03");
 }
 
-// is_control_sized reports whether a TLS packet has the size of the HTTP/2 frames that get no reply:
-// an acknowledgement of settings or of a ping, a window update or a reset.
-static __always_inline bool is_control_sized(const struct packet *packet)
+// Within TLS, HTTP/2's own frames are known only by their sizes. These are sets, with a bit for each.
+// An acknowledgement of settings takes 9 bytes, a window update or a reset 13, and a ping 17.
+#define CONTROL_SIZES (1ULL << 9 | 1ULL << 13 | 1ULL << 17 | 1ULL << (9 + 13) | 1ULL << (13 + 13) | 1ULL << (13 + 17))
+#define SETTINGS_SIZES (1ULL << 9 | 1ULL << 15 | 1ULL << 21 | 1ULL << 27 | 1ULL << 33)
+#define OPENING_SIZES (1 | SETTINGS_SIZES | SETTINGS_SIZES << 13)
+
+static __always_inline bool is_among(__u32 size, __u64 sizes)
 {
-	const __u64 sizes = 1 << 9 | 1 << 13 | 1 << 17 | 1 << (13 + 13) | 1 << (13 + 17);
-	__u32 size = payload_size(packet);
-	return size < 64 && (sizes << TLS13_OVERHEAD | sizes << TLS12_OVERHEAD) >> size & 1;
+	return size < 64 && sizes >> size & 1;
+}
+
+// may_be_control does not need to know the version of TLS.
+static __always_inline bool may_be_control(const struct packet *packet)
+{
+	return is_among(payload_size(packet), CONTROL_SIZES << TLS13_OVERHEAD | CONTROL_SIZES << TLS12_OVERHEAD);
+}
+
+// is_opening matches the preface, settings and a window update, in the ways that clients group them.
+static __always_inline bool is_opening(__u32 size)
+{
+	return is_among(size - PREFACE, OPENING_SIZES) || is_among(size, OPENING_SIZES);
 }
 
 // is_notification recognises what PostgreSQL and Redis send to their subscribers.
@@ -90,6 +142,16 @@ static __always_inline bool is_notification(__u64 word)
 {
 	return starts_with(word, "A\0\0") || starts_with(word, "*3\r\n$7\r\n") || starts_with(word, "*4\r\n$8\r\n") ||
 	       starts_with(word, ">3\r\n") || starts_with(word, ">4\r\n");
+}
+
+// is_from_replica recognises how the replicas of PostgreSQL and Redis report their progress.
+static __always_inline bool is_from_replica(struct __sk_buff *skb, const struct packet *packet)
+{
+	__u64 words[2];
+	if (payload_size(packet) > MAX_REPLICA_REPORT || !peek(skb, packet, packet->seq, words, sizeof(words)))
+		return false;
+	return starts_with(words[0], "d\0\0\0\x26r") || starts_with(words[0], "d\0\0\0\x1dh") ||
+	       (starts_with(words[0] >> 16, "\r\n$8\r\n") && starts_with(words[1], "REPLCONF"));
 }
 
 // asks_for_tls recognises the message with which a PostgreSQL client begins its handshake.

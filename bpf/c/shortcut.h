@@ -4,7 +4,7 @@
 // running. Anything else falls through to the general code, which gives the same results.
 #pragma once
 
-#include "connection.h"
+#include "send.h"
 
 // The loader changes this at each attachment, which may take sockets from their owner.
 volatile __u32 generation;
@@ -18,7 +18,7 @@ static __always_inline bool is_current(const struct socket_state *state, const s
 static __always_inline bool is_plain(const struct connection *connection, const struct packet *packet)
 {
 	if (connection->protocol == TLS)
-		return !connection->overlapping && !connection->client_closing && payload_size(packet) > TLS12_ALERT;
+		return !connection->client_closing && payload_size(packet) > TLS12_ALERT && !may_be_control(packet);
 	return connection->protocol <= HTTP1;
 }
 
