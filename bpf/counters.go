@@ -44,23 +44,25 @@ type Counters struct {
 	host     struct{ busy, at int64 }
 }
 
-// timerPeriod keeps the timers of all CPUs together to 500 interrupts a second. CPU time does not
+const shortestTimer = 25 * time.Millisecond
+
+// timerPeriod keeps the timers of all CPUs together to 200 interrupts a second. CPU time does not
 // depend on it; it sets how soon a thread shows as starved before it has run again.
 func timerPeriod(cpus int) time.Duration {
-	return max(25*time.Millisecond, time.Duration(cpus)*2*time.Millisecond)
+	return max(shortestTimer, time.Duration(cpus)*time.Second/200)
 }
 
 // LoadCounters loads and attaches the programs. Call Mend about once a second, and Close at the end.
 func LoadCounters() (*Counters, error) {
-	return loadCountersWith(hardwareEvents(), true)
+	return loadCountersWith(hardwareEvents(), true, timerPeriod)
 }
 
-func loadCountersWith(wanted []perfEvent, tryTimes bool) (_ *Counters, err error) {
+func loadCountersWith(wanted []perfEvent, tryTimes bool, period func(cpus int) time.Duration) (_ *Counters, err error) {
 	online, err := onlineCPUs()
 	if err != nil {
 		return nil, err
 	}
-	c := &Counters{period: timerPeriod(len(online))}
+	c := &Counters{period: period(len(online))}
 	c.events = slices.DeleteFunc(wanted, func(e perfEvent) bool { return !e.available(online[0]) })
 	var rejected *ebpf.VerifierError
 	if tryTimes {

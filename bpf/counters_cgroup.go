@@ -15,8 +15,8 @@ import (
 	"tailor/internal/pmu"
 )
 
-// rateLifetime is how long the last sampled rate of an event stands in for a new one.
-const rateLifetime = 2 * time.Second
+// rateLifetime is how long the last sampled rate of an event stands in for a new one that is due.
+const rateLifetime = time.Second
 
 // Usage is what a cgroup and its descendants did between two reads.
 type Usage struct {
@@ -164,7 +164,7 @@ func (r *Counter) Read(usage *Usage) {
 			*known = rate{value: float64(counted.count-before.count) / float64(counted.ns-before.ns)}
 			// Some hypervisors offer events that never count.
 			if counted.count > 0 && plausible(e.event, known.value) {
-				known.expires = now + int64(rateLifetime)
+				known.expires = now + int64(c.period+rateLifetime)
 			}
 		}
 		if now < known.expires {

@@ -23,7 +23,7 @@ const spinScript = "while :; do :; done"
 func openCounters(t testing.TB, events []perfEvent, tryTimes bool) *Counters {
 	t.Helper()
 	testenv.Root(t)
-	counters, err := loadCountersWith(events, tryTimes)
+	counters, err := loadCountersWith(events, tryTimes, func(int) time.Duration { return shortestTimer })
 	if err != nil {
 		t.Fatalf("%+v", err)
 	}

@@ -47,6 +47,7 @@ the time that requests spend queueing. With no argument, list the cgroups that s
 	flags.BoolVar(&f.histogram, "histogram", false, "draw the latency distribution")
 	flags.UintSliceVar(&f.ports, "port", nil, "measure only these server `ports`")
 	flags.UintSliceVar(&f.ignorePorts, "ignore-port", nil, "leave out these server `ports`, such as a health check's")
+	flags.Lookup("port").DefValue, flags.Lookup("ignore-port").DefValue = "", "" // or the help says "(default [])"
 	flags.DurationVar(&f.options.Ceiling, "ceiling", 0, "leave out requests that take longer than this, such as long polls")
 	flags.DurationVar(&f.options.Target.Latency, "target", 0, "mark a service as late when it misses this latency")
 	flags.Float64Var(&f.options.Target.Percentile, "percentile", 99, "the percentile that --target is for")

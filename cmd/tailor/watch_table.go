@@ -46,8 +46,9 @@ type tableView struct {
 	live, colour           bool
 	pmu, packets, showHist bool
 
-	heading string          // the last that was printed
-	noted   map[string]bool // the notes of the last second
+	stateWidth int             // the most that has been needed
+	heading    string          // the last that was printed
+	noted      map[string]bool // the notes of the last second
 }
 
 func newTableView(out io.Writer, mayRedraw, pmu, histogram bool) *tableView {
@@ -145,7 +146,11 @@ func (v *tableView) table(clock string, summaries []monitor.Summary) []string {
 	v.packets = v.packets || slices.ContainsFunc(summaries, func(s monitor.Summary) bool { return s.Packets > 0 })
 	rows := [][]string{{"SERVICE", "STATE", "REQ/S", "P50", "P90", "P99", "P99.9", "OPEN", "CPU", "WAIT"}}
 	// These are wide enough that columns seldom move from one second to the next.
-	widths := []int{0, 11, 5, 7, 7, 7, 7, 4, 5, 5}
+	widths := []int{0, len(monitor.Serving), 5, 7, 7, 7, 7, 4, 5, 5}
+	for _, s := range summaries {
+		v.stateWidth = max(v.stateWidth, widths[1], len(s.State))
+	}
+	widths[1] = v.stateWidth
 	if v.pmu {
 		rows[0], widths = append(rows[0], "IPC", "MPKI"), append(widths, 4, 5)
 	}
