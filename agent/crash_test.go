@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -235,6 +236,10 @@ func TestTheDocumentedCapabilitiesAreEnoughAndAMissingOneIsNamed(t *testing.T) {
 	}
 	original := r.files()
 	cmd, underWay := r.victim("agent", needed...)
+	if paranoid, _ := strconv.Atoi(read("/proc/sys/kernel/perf_event_paranoid")); paranoid > 2 && !underWay {
+		r.untilLogged("CAP_SYS_ADMIN")
+		cmd, underWay = r.victim("agent", append(needed, unix.CAP_SYS_ADMIN)...)
+	}
 	if !underWay {
 		t.Fatalf("it does not start\n%s", &r.log)
 	}

@@ -20,11 +20,11 @@ import (
 // services, so a slot that leaked would leave later ones unmeasured and fail the run.
 func BenchmarkSoak(b *testing.B) {
 	const rounds, atOnce = 20, 50
-	text := "batch: [{cgroup: BATCH}]\nservices:\n"
+	var services strings.Builder
 	for i := range atOnce {
-		text += fmt.Sprintf("  - {cgroup: SERVICE/%d, slo: {latency: 4ms}}\n", i)
+		fmt.Fprintf(&services, "  - {cgroup: SERVICE/%d, slo: {latency: 4ms}}\n", i)
 	}
-	r := newRig(b, text)
+	r := newRig(b, "batch: [{cgroup: BATCH}]\nservices:\n"+services.String())
 	r.script.cores.Store(0)
 	r.start()
 	all := func(holds func(status.Service) bool) func() bool {

@@ -60,6 +60,12 @@ func explain(err error) error {
 			err.Error(),
 			"use Linux 5.15 or newer, built with CONFIG_CGROUP_BPF and CONFIG_BPF_EVENTS", errors.ErrUnsupported,
 		}
+	case errors.Is(err, unix.EACCES):
+		// Debian's kernels add a level at which CAP_PERFMON is not enough, and start at it.
+		return &UnavailableError{
+			fmt.Sprintf("the kernel refused (%v)", err),
+			"grant CAP_SYS_ADMIN, or lower the sysctl kernel.perf_event_paranoid to 2", os.ErrPermission,
+		}
 	}
 	return fmt.Errorf("load BPF programs: %w", err)
 }

@@ -139,10 +139,12 @@ func TestFlagsBeatTheEnvironmentWhichBeatsTheFile(t *testing.T) {
 func service(keys string) string { return "services: [{cgroup: a, " + keys + "}]" }
 
 var mistakes = map[string]string{
-	"":                                     "services: there is none",
-	"- a":                                  "must consist of keys",
-	minimal + "---\nguard: false":          "several YAML documents",
-	"services:\n\t- cgroup: a":             "indent with spaces",
+	"":                            "services: there is none",
+	"- a":                         "must consist of keys",
+	minimal + "---\nguard: false": "several YAML documents",
+	"services:\n\t- cgroup: a":    "indent with spaces",
+	"```yaml\n" + minimal + "```": "remove the ```",
+	strings.Replace(minimal, "cgroup: ", "cgroup:\u00a0", 1): "no-break spaces",
 	minimal + "batch: []":                  `"batch" already defined`,
 	minimal + "polcy: idle":                `unknown key "polcy"`,
 	minimal + "guard: maybe":               "guard: \"maybe\" is not a switch",

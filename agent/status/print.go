@@ -27,7 +27,7 @@ func (s *Status) Print(out io.Writer) error {
 	fmt.Fprintln(table, "SERVICE\tSTATE\tREQ/S\tNOW\tTARGET\tQOS (SERVER)\tCORES\tWAYS\tCPUS\tLAST CHANGE")
 	for _, service := range s.Services {
 		fmt.Fprintf(table, "%s\t%s\t%.0f\t%s\t%s\t%s\n",
-			service.Service, service.State, service.Rate, service.againstTarget(), service.QoS.percent(), service.Allocation.columns())
+			service.Service, service.State, service.Rate, service.againstTarget(), service.QoS.percent(), columns(service.Allocation))
 	}
 	if err := table.Flush(); err != nil {
 		return err
@@ -80,7 +80,7 @@ func (q QoS) percent() string {
 	return fmt.Sprintf("%.1f%%", 100*float64(q.Met)/float64(q.Windows))
 }
 
-func (a *Allocation) columns() string {
+func columns(a *Allocation) string {
 	if a == nil {
 		return "-\t-\t-\t-"
 	}

@@ -20,10 +20,8 @@ func Parse(text []byte) (settings map[string]any, _ error) {
 		switch {
 		case errors.Is(err, io.EOF):
 			return settings, nil
-		case err != nil && bytes.Contains(text, []byte("\n\t")):
-			return nil, fmt.Errorf("%w: indent with spaces, since YAML forbids tabs", err)
 		case err != nil:
-			return nil, err
+			return nil, explain(err, text)
 		case document == nil:
 		case !isMap:
 			return nil, errors.New("it must consist of keys, each written as name: value")
@@ -33,4 +31,18 @@ func Parse(text []byte) (settings map[string]any, _ error) {
 			settings = keys
 		}
 	}
+}
+
+// explain adds the likely cause of a syntax error, where that is hard to see or comes from pasting.
+func explain(err error, text []byte) error {
+	for _, cause := range []struct{ sign, remedy string }{
+		{"\n\t", "indent with spaces, since YAML forbids tabs"},
+		{"\u00a0", "replace its no-break spaces (U+00A0) with plain ones"},
+		{"```", "remove the ``` lines around it"},
+	} {
+		if bytes.Contains(text, []byte(cause.sign)) {
+			return fmt.Errorf("%w: %s", err, cause.remedy)
+		}
+	}
+	return err
 }
