@@ -105,7 +105,7 @@ func (l *loop) sync() error {
 		report.Overwrites = nil
 	}
 	for _, overwrite := range report.Overwrites {
-		l.overwritten(overwrite.Path, fmt.Errorf("%s wrote %q to %q: tailor will restore that, and meanwhile repairs the allocation within it, "+
+		l.overwritten(overwrite.Path, fmt.Errorf("%s wrote %q to %q: taking that as the original and repairing the allocation, "+
 			"ever more rarely if this keeps happening", overwrite.Owner, overwrite.Value, overwrite.Path))
 	}
 	l.host.idleClass, l.host.disputed = report.IdleClass, report.Disputed

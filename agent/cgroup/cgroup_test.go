@@ -275,15 +275,17 @@ func TestAnotherWriterIsRepairedButNotFought(t *testing.T) {
 		if err := r.Group(r.batch.Name).SetCPUs(r.first); !Outdated(err) {
 			t.Fatalf("a write over an unseen change gives %v", err)
 		}
-		want := Overwrite{r.batch.CPUSetFile(cpusFile), r.all.String(), "another program", truce}
+		want := Overwrite{r.batch.CPUSetFile(cpusFile), r.all.String(), "another program"}
 		if report := r.sync(); len(report.Overwrites) != 1 || report.Overwrites[0] != want || report.Disputed != (truce > 0) {
 			t.Fatalf("got %+v, want %+v", report, want)
 		}
 		if truce > 0 {
+			r.clock = r.clock.Add(truce - time.Millisecond)
+			r.sync()
 			r.confine(r.batch, r.last)
 			r.wantCPUs(r.batch, r.all)
 		}
-		r.clock = r.clock.Add(truce + time.Second)
+		r.clock = r.clock.Add(time.Second)
 		r.sync()
 		r.confine(r.batch, r.last)
 		r.wantCPUs(r.batch, r.last)

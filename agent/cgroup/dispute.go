@@ -37,14 +37,13 @@ func (t *truce) update(now time.Time, overwritten bool) {
 // that will be restored, and CPUs outside it are no longer used.
 type Overwrite struct {
 	Path, Value string
-	Owner       string        // who most likely wrote it
-	Truce       time.Duration // how long tailor leaves the cgroup alone before it repairs
+	Owner       string // who most likely wrote it
 }
 
 func (m *Manager) dispute(name string, t *truce, overwritten []*knob) {
 	t.update(m.now(), len(overwritten) > 0)
 	for _, k := range overwritten {
-		m.report.Overwrites = append(m.report.Overwrites, Overwrite{k.path, k.value(), owner(name), t.length})
+		m.report.Overwrites = append(m.report.Overwrites, Overwrite{k.path, k.value(), owner(name)})
 	}
 	m.report.Disputed = m.report.Disputed || t.active
 }
