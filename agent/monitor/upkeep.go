@@ -50,12 +50,12 @@ func (m *Monitor) tendGroups() {
 	}
 }
 
-// lookSchedule spaces out the looks at a service's listeners: ever more rarely while it is silent, and
-// once when traffic begins.
+// lookSchedule spaces out the looks at a service's listeners: once when it is first heard, and then
+// only while it is silent, ever more rarely.
 type lookSchedule struct {
-	at     time.Time
-	gap    time.Duration
-	silent bool
+	at      time.Time
+	gap     time.Duration
+	settled bool // traffic would not contradict the last look
 }
 
 func (g *Group) lookIfDue() bool {
@@ -63,23 +63,20 @@ func (g *Group) lookIfDue() bool {
 		return false
 	}
 	g.mu.Lock()
-	silent := !g.heardAt.After(g.look.at)
+	silent := time.Since(g.heardAt) > upkeepInterval
 	g.mu.Unlock()
-	begun := !silent && (g.look.silent || g.look.at.IsZero())
-	if !begun && time.Since(g.look.at) < g.look.gap {
+	if silent && time.Since(g.look.at) < g.look.gap || !silent && g.look.settled {
 		return false
 	}
-	gap := longestLookGap
-	if silent {
-		gap = min(max(2*g.look.gap, upkeepInterval/2), longestLookGap)
-	}
-	g.look = lookSchedule{at: time.Now(), gap: gap, silent: silent}
 
 	listeners, err := discovery.Inspect(g.spec.Dir)
 	view := g.spec.visibility(listeners)
 	if err != nil {
 		g.monitor.log.Debug("cannot list a service's sockets", "name", g.spec.Name, "error", err)
 		view = visibility{}
+	}
+	g.look = lookSchedule{
+		at: time.Now(), gap: min(max(2*g.look.gap, upkeepInterval/2), longestLookGap), settled: !silent || view.blind == "",
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
