@@ -13,6 +13,7 @@ import (
 	"golang.org/x/net/http2"
 	"golang.org/x/sys/unix"
 
+	"tailor/internal/cgroupfs"
 	"tailor/internal/hist"
 	"tailor/internal/testenv"
 )
@@ -116,5 +117,34 @@ func BenchmarkProbe(b *testing.B) {
 			b.ReportMetric(float64(runTime(objects.TailorIngress)-ingress)/float64(b.N), "ingress-ns/op")
 			b.ReportMetric(float64(runTime(objects.TailorEgress)-egress)/float64(b.N), "egress-ns/op")
 		})
+	}
+}
+
+// BenchmarkSamplingError sets a sampling probe beside one that times every request of the same Redis.
+// Each round is a tenth of a second.
+func BenchmarkSamplingError(b *testing.B) {
+	group := testenv.Scratch(b)
+	sampled, exact := measureWith(b, ownSockets(b), group, Options{}), measureWith(b, ownSockets(b), group, Options{})
+	enterOwnNetwork(b)
+	start := func(group *cgroupfs.Scratch, program string, args ...string) {
+		child := group.Command(b.Context(), testenv.Program(b, program), args...)
+		check(child.Start())
+		b.Cleanup(func() { _ = child.Wait() }) // the end of the benchmark kills it
+		time.Sleep(300 * time.Millisecond)
+	}
+	start(group, "redis-server", "--save", "", "--dir", b.TempDir())
+	start(testenv.Scratch(b), "redis-benchmark", "-q", "-t", "get", "-n", "2000000000")
+	for b.Loop() {
+		time.Sleep(100 * time.Millisecond)
+		sampled.update()
+	}
+	// The kernel samples only once a read has shown it the rate, so this one has not.
+	want, got := &exact.update().Latency, &sampled.update().Latency
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(100*float64(sampled.events.Untimed)/float64(got.Count()), "untimed-%")
+	b.ReportMetric(100*(float64(got.Count())/float64(want.Count())-1), "count-error-%")
+	for _, p := range []float64{50, 99, 99.9} {
+		b.ReportMetric(float64(want.Percentile(p))/1e3, fmt.Sprintf("p%v-µs", p))
+		b.ReportMetric(float64(got.Percentile(p)-want.Percentile(p))/1e3, fmt.Sprintf("p%v-error-µs", p))
 	}
 }

@@ -15,7 +15,7 @@ import (
 // Each request is read just before its reply, or as soon as it arrives if the server is eager.
 func overload(client, service end, meter *meter, requests int, eager bool) (seen hist.Histogram) {
 	var sent []time.Time
-	for answered := 0; answered < requests; answered++ {
+	for answered := range requests {
 		for range min(2, requests-len(sent)) {
 			sent = append(sent, time.Now())
 			client.say("request")

@@ -101,7 +101,11 @@ func TestBothDirectionsAtOnceLeaveNothingInFlight(t *testing.T) {
 }
 
 func TestSamplingCountsEveryRequest(t *testing.T) {
-	server, meter := measuredServer(t, Options{Target: time.Hour, Ceiling: 2 * time.Hour})
+	t.Parallel()
+	group := testenv.Scratch(t)
+	// Another test's attachment to the shared programs would cut a rest short.
+	meter := measureWith(t, ownSockets(t), group, Options{Target: time.Hour, Ceiling: 2 * time.Hour})
+	server := listenIn(t, group, unix.AF_INET, 16)
 	if !hasAtomicExchange() {
 		testenv.Unavailable(t, "sampling needs atomic exchange in BPF")
 	}

@@ -1,4 +1,4 @@
-// Most of the cost of timing a request is in passing its arrival time from one CPU to another. So
+// Much of the cost of timing a request is in passing its arrival time from one CPU to another. So
 // in a very busy service, a connection rests between timed requests: the replies are still counted,
 // each with the latency of the last one timed.
 //
