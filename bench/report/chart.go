@@ -11,7 +11,7 @@ import (
 // A chart is drawn in these units and scaled to the page.
 const (
 	chartWidth                                       = 960
-	marginLeft, marginRight, marginTop, marginBottom = 64, 24, 10, 26
+	marginLeft, marginRight, marginTop, marginBottom = 76, 24, 10, 26
 )
 
 // axis maps values onto 0 to 1.
@@ -55,7 +55,15 @@ func linearAxis(highest, leastStep float64) axis {
 func tailAxis(target, highest float64) axis {
 	top := min(max(2, math.Exp2(math.Ceil(math.Log2(highest/target)))), 1024)
 	const bottom = 1.0 / 8
-	a := axis{label: number, position: func(v float64) float64 { return math.Log(max(v/target, bottom)/bottom) / math.Log(top/bottom) }}
+	a := axis{
+		position: func(v float64) float64 { return math.Log(max(v/target, bottom)/bottom) / math.Log(top/bottom) },
+		label: func(v float64) string {
+			if v == bottom*target {
+				return "≤ " + number(v)
+			}
+			return number(v)
+		},
+	}
 	factor := 2.0
 	if top > 8 {
 		factor = 8
@@ -79,7 +87,7 @@ func timeAxis(from, to float64) axis {
 		label:    func(v float64) string { return number(v/unit) + " " + name },
 	}
 	step := unit * linearAxis((to-from)/unit/2, 0.5).ticks[1]
-	for i := range 9 {
+	for i := range 11 {
 		if tick := (math.Ceil(from/step) + float64(i)) * step; tick <= to {
 			a.ticks = append(a.ticks, tick)
 		}

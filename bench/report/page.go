@@ -70,9 +70,9 @@ type row struct {
 }
 
 func writeSource(out io.Writer, runs []*Run) {
-	kind, batch := "recorded; QoS is server-side", "Batch CPU, as a share of the host"
+	kind, batch := "recorded; QoS is server-side", "Batch is its CPU time, as a share of the host"
 	if runs[0].Simulated {
-		kind, batch = "simulated", "Batch work, relative to running alone"
+		kind, batch = "simulated", "Batch is its work, relative to running alone"
 	}
 	fmt.Fprintf(out, "<h2>%s <small>%s</small></h2>\n", html.EscapeString(runs[0].Source), kind)
 	fmt.Fprintln(out, "<table><tr><th>Policy<th>Length<th>QoS<th>Late or lost<th>Cores<th>Ways<th>Batch")
@@ -91,17 +91,20 @@ func writeSource(out io.Writer, runs []*Run) {
 		rows[i] = r
 	}
 	fmt.Fprintln(out, "</table>")
-	writeTradeOff(out, batch+", against QoS. Up and to the right is better.", rows)
+	fmt.Fprintf(out, "<p>%s.</p>\n", batch)
+	if len(rows) > 1 {
+		writeTradeOff(out, rows)
+	}
 	for i, run := range runs {
 		writeRun(out, run, rows[i].label, i == 0)
 	}
 }
 
-func writeTradeOff(out io.Writer, caption string, rows []row) {
+func writeTradeOff(out io.Writer, rows []row) {
 	rows = slices.SortedStableFunc(slices.Values(rows), func(a, b row) int { return cmp.Compare(b.Batch, a.Batch) })
 	y := linearAxis(rows[0].Batch, 0.01)
 	y.label = percentLabel
-	c := newChart(out, caption, qosAxis(), y, 340)
+	c := newChart(out, "Batch against QoS: up and to the right is better", qosAxis(), y, 340)
 	var labels [][2]float64
 	for _, r := range rows {
 		c.dot("first", r.QoS, r.Batch, 4)
