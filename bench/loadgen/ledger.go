@@ -16,8 +16,8 @@ type request struct {
 
 // ledger accounts for every request of a run.
 type ledger struct {
-	start    time.Time
-	capacity int // requests that the connections can carry at once
+	start    time.Time // set before the first request
+	capacity int       // requests that the connections can carry at once
 
 	mutex       sync.Mutex
 	tally       *qos.Tally
@@ -30,10 +30,7 @@ type ledger struct {
 }
 
 func newLedger(config Config) *ledger {
-	// The head start lets the connections' goroutines get ready.
-	const headStart = 20 * time.Millisecond
 	return &ledger{
-		start:      time.Now().Add(headStart),
 		capacity:   config.Connections * config.Depth,
 		tally:      qos.New(config.Percentile, config.Latency),
 		unanswered: map[time.Duration]uint64{},
@@ -99,7 +96,7 @@ func (l *ledger) progress(now time.Duration) Progress {
 
 // result closes the books, once every goroutine has ended.
 func (l *ledger) result() Result {
-	now := max(time.Since(l.start), 0)
+	now := time.Since(l.start)
 	answered := l.latency.all.Count()
 	for due, n := range l.unanswered {
 		for range n {

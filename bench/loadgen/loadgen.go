@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"runtime"
 	"sync"
 	"syscall"
 	"time"
@@ -86,6 +87,9 @@ func (g *generator) follow(ctx context.Context) error {
 	}
 	defer clock.Close()
 	defer context.AfterFunc(ctx, func() { clock.Close() })()
+	// Setting up has made a collection due, and the connections' goroutines get ready during it.
+	runtime.GC()
+	g.start = time.Now()
 	var nextReport time.Duration
 	reach := func(at time.Duration) bool {
 		for ; g.Progress != nil && nextReport <= at; nextReport += time.Second {
@@ -162,10 +166,10 @@ func (g *generator) carry(ctx context.Context, l link) error {
 		}
 	})
 	group.Go(func() error {
-		for opened, served := time.Since(g.start), false; ; served = true {
+		for opened, served := time.Now(), false; ; served = true {
 			n, err := l.receive()
-			now := time.Since(g.start)
-			if hungUp(err) && !served && !errors.Is(err, errLastReply) && now-opened < time.Second {
+			now := time.Now()
+			if hungUp(err) && !served && !errors.Is(err, errLastReply) && now.Sub(opened) < time.Second {
 				// Connecting again would only repeat this.
 				return errors.New("the server hangs up without answering: it may allow fewer connections, or speak another protocol")
 			}
@@ -176,7 +180,7 @@ func (g *generator) carry(ctx context.Context, l link) error {
 			if !asked {
 				return errors.New("the server sent a reply that answers no request")
 			}
-			g.answer(r.(request), now)
+			g.answer(r.(request), now.Sub(g.start))
 			if err != nil {
 				return err
 			}
