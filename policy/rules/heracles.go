@@ -28,7 +28,7 @@ func (s HeraclesSettings) New(uint64) policy.Policy { return &heracles{HeraclesS
 
 // Sweep implements Settings.
 func (s HeraclesSettings) Sweep() (all []Settings) {
-	for _, s.GrowSlack = range []float64{0.1, 0.2, 0.3, 0.4, 0.5, 0.6} {
+	for _, s.GrowSlack = range []float64{0.1, 0.2, 0.25, 0.3, 0.35, 0.45, 0.6} {
 		s.CutSlack = s.GrowSlack / 2
 		quick := s
 		quick.Poll, quick.Cooldown = 2*time.Second, 10*time.Second

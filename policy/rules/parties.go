@@ -30,7 +30,7 @@ func (s PartiesSettings) New(seed uint64) policy.Policy {
 
 // Sweep implements Settings.
 func (s PartiesSettings) Sweep() (all []Settings) {
-	for _, grow := range []int{5, 15, 25, 35, 45, 55} {
+	for _, grow := range []int{5, 15, 20, 25, 30, 40, 55} {
 		for _, gap := range []int{7, 15, 25} {
 			all = append(all, PartiesSettings{float64(grow) / 100, float64(grow+gap) / 100})
 		}
