@@ -25,7 +25,7 @@ func TestEveryStepIsOfferedForRecording(t *testing.T) {
 	final, err := Run(ctx, options)
 	r.must(err)
 	if steps := int(final.Total().Steps); recorded != steps || last.Policy == "" || last.Elapsed <= 0 ||
-		len(last.Services) != 1 || last.Services[0].Name != final.Services[0].Name {
+		len(last.Services) != 1 || last.Services[0].Name != "web" {
 		t.Errorf("%d of %d steps were recorded, the last as %+v", recorded, steps, last)
 	}
 }
