@@ -1,9 +1,9 @@
 package bpf
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -75,8 +75,12 @@ func (c *Counters) Track(dir string) (*Counter, error) {
 
 func (c *Counters) takeSlot(dir string) (*slot, error) {
 	var status unix.Stat_t
-	if err := unix.Stat(dir, &status); err != nil {
-		return nil, os.NewSyscallError("stat", err)
+	var filesystem unix.Statfs_t
+	if err := cmp.Or(unix.Stat(dir, &status), unix.Statfs(dir, &filesystem)); err != nil {
+		return nil, err
+	}
+	if filesystem.Type != unix.CGROUP2_SUPER_MAGIC {
+		return nil, errors.New("it is not in the cgroup v2 hierarchy")
 	}
 	// A cgroup's id is its inode number.
 	index := slices.IndexFunc(c.slots[:], func(s *slot) bool { return s != nil && s.id == status.Ino })

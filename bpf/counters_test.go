@@ -78,11 +78,11 @@ func kernelCPU(t testing.TB, group *cgroupfs.Scratch) time.Duration {
 	if err != nil {
 		t.Fatal(err)
 	}
-	var micros time.Duration
+	var micros int64
 	if _, err := fmt.Sscanf(string(text), "usage_usec %d", &micros); err != nil {
 		t.Fatal(err)
 	}
-	return micros * time.Microsecond
+	return time.Duration(micros) * time.Microsecond
 }
 
 // pollUntil tries a check until it has nothing to complain of.
@@ -174,7 +174,7 @@ func TestEachIntervalOfASpinnerIsRight(t *testing.T) {
 	awaitCPU(t, group, 50*time.Millisecond)
 	counter := track(t, openCounters(t, nil, true), group)
 
-	inARow := 0
+	right := 0
 	pollUntil(t, func() string {
 		before := kernelCPU(t, group)
 		readUsage(counter)
@@ -184,11 +184,10 @@ func TestEachIntervalOfASpinnerIsRight(t *testing.T) {
 		t.Logf("%v against %v", got, want)
 		// cpu.stat itself moves only with the scheduler's tick.
 		if (got - want).Abs() > 5*time.Millisecond {
-			inARow = 0
 			return fmt.Sprintf("CPU time is %v, and the kernel says %v", got, want)
 		}
-		if inARow++; inARow < 4 {
-			return "too few intervals in a row are right"
+		if right++; right < 4 {
+			return "too few intervals are right"
 		}
 		return ""
 	})

@@ -274,7 +274,7 @@ func TestGroupsComeAndGoWithoutLeaks(t *testing.T) {
 	for range 10 {
 		must(t, m.Remove(add(t, m, Spec{Dir: group.Dir()})))
 	}
-	if _, err := m.Add(Spec{Dir: t.TempDir()}); err == nil {
+	if _, err := m.Add(Spec{Dir: t.TempDir(), CountersOnly: true}); err == nil {
 		t.Error("a directory that is no cgroup was accepted")
 	}
 	// Mending a CPU's events may hold one for a moment.

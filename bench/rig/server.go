@@ -13,6 +13,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"tailor/bench/loadgen"
 	"tailor/bench/workload"
 )
@@ -101,9 +103,11 @@ func (r *Rig) StartServer(ctx context.Context, group Group, spec ServerSpec) (Se
 	if l.path, err = r.Locate(spec.Program); err != nil {
 		return Server{}, err
 	}
-	if l.port, err = freePort(); err != nil {
+	var release func()
+	if l.port, release, err = reservePort(); err != nil {
 		return Server{}, err
 	}
+	defer release()
 	l.dir = filepath.Join(r.Dir, spec.Program+l.port)
 	// The server may drop its rights, and must find its files whatever the umask.
 	if err := errors.Join(os.MkdirAll(l.dir, 0o755), os.Chmod(l.dir, 0o755)); err != nil {
@@ -148,12 +152,19 @@ func (s Server) Stop() {
 	_ = s.process.Stop() // programs differ in how they report SIGTERM
 }
 
-func freePort() (string, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+// reservePort binds a socket that never listens. A server can bind beside it, since they all set
+// SO_REUSEADDR, but no outgoing connection can take the port meanwhile.
+func reservePort() (port string, release func(), err error) {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return "", err
+		return "", nil, err
 	}
-	return strconv.Itoa(listener.Addr().(*net.TCPAddr).Port), listener.Close()
+	err = errors.Join(unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}), unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
+	address, nameErr := unix.Getsockname(fd)
+	if err != nil || nameErr != nil {
+		return "", nil, errors.Join(err, nameErr, unix.Close(fd))
+	}
+	return strconv.Itoa(address.(*unix.SockaddrInet4).Port), func() { unix.Close(fd) }, nil
 }
 
 // awaitAnswers waits until a server has answered a few requests, and returns the time of the fastest.

@@ -155,7 +155,7 @@ func (v *tableView) table(clock string, summaries []monitor.Summary) []string {
 		rows[0], widths = append(rows[0], "IPC", "MPKI"), append(widths, 4, 5)
 	}
 	if v.packets {
-		rows[0], widths = append(rows[0], "PKT/S", "LOST"), append(widths, 5, 6)
+		rows[0], widths = append(rows[0], "PKT/S", "LOST"), append(widths, 5, 7)
 	}
 	room, _ := v.size()
 	room -= len(clock) + 1

@@ -4,12 +4,14 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -93,7 +95,7 @@ func TestWatchACommandUntilInterrupted(t *testing.T) {
 	pinged := make(chan error, 1)
 	go func() { pinged <- pingRedis(t.Context(), port, 100) }()
 	var cgroups []byte
-	objects, status := watchJSON(t, func(o watchObject) bool {
+	objects, status := watchJSON(t, func(watchObject) bool {
 		if pid, err := os.ReadFile(pidFile); err == nil && cgroups == nil {
 			cgroups, _ = os.ReadFile(fmt.Sprintf("/proc/%s/cgroup", bytes.TrimSpace(pid)))
 		}
@@ -139,7 +141,7 @@ func TestWatchListsServersBusiestFirst(t *testing.T) {
 	}
 	go func() { _ = pingRedis(t.Context(), ports["b-busy"], 1e6) }() // it ends with the server
 
-	objects, _ := watchJSON(t, nil, "--under", parent.Name)
+	objects, _ := watchJSON(t, nil, "--under", parent.Name, "--for", "2s")
 	if len(objects) != 3 || objects[0].Service != parent.Name+"/b-busy" || objects[0].Rate == 0 ||
 		fmt.Sprint(objects[1].Ports) != fmt.Sprint([]int{ports["a-quiet"]}) || objects[1].Requests != 0 {
 		t.Errorf("the list is %+v", objects)
@@ -199,5 +201,28 @@ func TestWatchTableMarksWhatCannotBeTrusted(t *testing.T) {
 	}
 	if strings.Contains(text, "\x1b") {
 		t.Errorf("escape codes in piped output: %q", text)
+	}
+}
+
+func TestWatchRedrawsOnATerminal(t *testing.T) {
+	terminal, err := os.OpenFile("/dev/ptmx", os.O_RDWR|syscall.O_NOCTTY, 0)
+	if err != nil {
+		testenv.Unavailable(t, "needs a pseudo-terminal: %v", err)
+	}
+	defer terminal.Close()
+	t.Setenv("TERM", "xterm")
+	for noColour, coloured := range map[string]bool{"": true, "1": false} {
+		t.Setenv("NO_COLOR", noColour)
+		var out bytes.Buffer
+		view := newTableView(terminal, true, false, false)
+		view.out = &out
+		stalled := monitor.Summary{Service: "db", State: monitor.Stalled, Stalled: true}
+		if err := errors.Join(view.second([]monitor.Summary{stalled}), view.total(monitor.Total{Summary: stalled})); err != nil {
+			t.Fatal(err)
+		}
+		live, after, left := strings.Cut(out.String(), leaveScreen)
+		if !strings.HasPrefix(live, clearScreen) || !left || !strings.Contains(after, "stalled") || strings.Contains(live, red) != coloured {
+			t.Errorf("with NO_COLOR=%q the terminal gets %q", noColour, &out)
+		}
 	}
 }
