@@ -3,52 +3,136 @@ package agent
 import (
 	"fmt"
 	"maps"
-	"math/bits"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
+	"tailor/agent/resctrl"
 	"tailor/agent/resctrl/resctrltest"
 	"tailor/agent/topology"
+	"tailor/internal/cgroupfs"
 )
 
-// The cgroups are real, and resctrl is a model.
-func TestWaysAreDividedRepairedAndNeverLeftBehind(t *testing.T) {
-	r := newRig(t, shared)
+// waysRig is a rig on a host whose resctrl is a model, where another owner already has a group.
+type waysRig struct {
+	*rig
+	model                    *resctrltest.Model
+	machine                  topology.Topology
+	serviceGroup, batchGroup string
+	full                     uint64
+}
+
+func newWaysRig(t *testing.T, shape resctrltest.Shape) *waysRig {
+	r := &waysRig{rig: newRig(t, exclusive), full: 1<<shape.Ways - 1}
 	machine, err := topology.Discover(topology.Sysfs)
 	r.must(err)
-	caches := map[int]bool{}
-	for _, cpu := range machine.Online {
-		caches[cpu.Cache] = true
+	// The host's own caches, and one in which nothing runs.
+	r.machine, shape.Domains = machine.Online, []int{999}
+	for _, cpu := range r.machine {
+		shape.Domains = append(shape.Domains, cpu.Cache)
 	}
-	shape := resctrltest.Intel()
-	shape.Domains = slices.Sorted(maps.Keys(caches))
-	model := resctrltest.Mount(t, shape)
-	domain := machine.Online[slices.IndexFunc(machine.Online, func(cpu topology.CPU) bool { return r.all.Has(cpu.ID) })].Cache
+	shape.Domains = slices.Compact(slices.Sorted(slices.Values(shape.Domains)))
+	r.model = resctrltest.Mount(t, shape)
+	r.must(os.Mkdir(filepath.Join(r.model.Root, "other"), 0o755))
+	claim := string(resctrl.ClaimFor(r.stateDir))
+	r.serviceGroup, r.batchGroup = claim+"0-web", claim+"batch"
+	return r
+}
 
-	r.populate(r.batch)
-	job, err := strconv.Atoi(read(filepath.Join(r.batch.Dir(), "cgroup.procs")))
-	r.must(err)
-	divided := func() bool { return bits.OnesCount64(model.Masks(domain)[model.GroupOf(job)]) == shape.Ways-2 }
-	noGroups := func() {
-		t.Helper()
-		if groups := model.Masks(domain); len(groups) != 1 {
-			t.Fatalf("the groups are %v", groups)
+// untilDivided waits for the service to have the top two ways where it runs, and batch all that is left.
+func (r *waysRig) untilDivided() {
+	r.Helper()
+	r.until("the ways are divided", func() bool {
+		cpus := r.cpus(r.service)
+		return !slices.ContainsFunc(r.model.Domains, func(domain int) bool {
+			want := map[string]uint64{"": r.full, "other": r.full, r.serviceGroup: r.full, r.batchGroup: r.full}
+			if slices.ContainsFunc(r.machine, func(cpu topology.CPU) bool { return cpu.Cache == domain && cpus.Has(cpu.ID) }) {
+				want[r.batchGroup], want[r.serviceGroup] = r.full>>2, r.full&^(r.full>>2)
+			}
+			return !maps.Equal(r.model.Masks(domain), want)
+		})
+	})
+}
+
+// untilJoined starts a process in a cgroup, and waits for it to be in a resctrl group.
+func (r *waysRig) untilJoined(cgroup *cgroupfs.Scratch, group string) {
+	r.Helper()
+	r.populate(cgroup)
+	r.until("its threads are in "+group, func() bool {
+		return !slices.ContainsFunc(strings.Fields(read(filepath.Join(cgroup.Dir(), "cgroup.threads"))), func(thread string) bool {
+			id, _ := strconv.Atoi(thread)
+			return r.model.GroupOf(id) != group
+		})
+	})
+}
+
+func (r *waysRig) wantNoGroups() {
+	r.Helper()
+	for _, domain := range r.model.Domains {
+		if got := r.model.Masks(domain); !maps.Equal(got, map[string]uint64{"": r.full, "other": r.full}) {
+			r.Fatalf("cache %d is left with %x\n%s", domain, got, &r.log)
 		}
 	}
+}
 
+func TestWaysAreDividedRepairedAndGivenBack(t *testing.T) {
+	cdp := resctrltest.Intel()
+	cdp.CDP = true
+	for resource, shape := range map[string]resctrltest.Shape{"L3DATA": cdp, "L3": resctrltest.AMD()} {
+		t.Run(resource, func(t *testing.T) {
+			r := newWaysRig(t, shape)
+			r.start()
+			r.untilDivided()
+			r.untilJoined(r.service, r.serviceGroup)
+			r.untilJoined(r.batch, r.batchGroup)
+			r.until("occupancy is reported", func() bool {
+				occupancy := r.latest.Load().Services[0].Cache.Occupancy
+				return occupancy != nil && *occupancy > 0
+			})
+
+			r.write(filepath.Join(r.model.Root, r.batchGroup, "schemata"), fmt.Sprintf("%s:999=3\n", resource))
+			r.untilLogged("another program changed")
+			r.untilDivided()
+			r.until("the policy is told", func() bool { return r.script.disturbed.Load() > 0 })
+
+			r.must(Pause(t.Context(), r.stateDir))
+			r.wantNoGroups()
+			r.must(Resume(t.Context(), r.stateDir))
+			r.untilDivided()
+			r.must(r.stop())
+			r.wantNoGroups()
+		})
+	}
+}
+
+func TestWaysOfAKilledAgentAreRestored(t *testing.T) {
+	r := newWaysRig(t, resctrltest.Intel())
+	r.configure(shared)
+	for _, loseJournal := range []bool{false, true} {
+		cmd, _ := r.victim("agent")
+		r.untilJoined(r.batch, r.batchGroup)
+		r.until("batch has lost ways", func() bool {
+			return slices.ContainsFunc(r.model.Domains, func(domain int) bool { return r.model.Masks(domain)[r.batchGroup] == r.full>>2 })
+		})
+		r.kill(cmd)
+		if loseJournal {
+			r.must(os.Remove(filepath.Join(r.stateDir, "journal")))
+		}
+		r.restore()
+		r.wantNoGroups()
+	}
+}
+
+func TestADryRunLeavesResctrlAlone(t *testing.T) {
+	r := newWaysRig(t, resctrltest.Intel())
+	r.dryRun = true
 	r.start()
-	r.until("batch is kept out of two ways", divided)
-	r.write(filepath.Join(model.Root, model.GroupOf(job), "schemata"), fmt.Sprintf("L3:%d=7ff\n", domain))
-	r.until("the mask is repaired", divided)
-	r.untilLogged("failure=writer")
-	r.must(r.stop())
-	noGroups()
-
-	cmd, _ := r.victim("agent")
-	r.until("batch is kept out of two ways", divided)
-	r.kill(cmd)
-	r.restore()
-	noGroups()
+	r.untilLogged("with cache masks")
+	r.wantNoGroups()
+	if commands := r.model.Commands(); commands != nil {
+		t.Errorf("it wrote %q", commands)
+	}
 }

@@ -133,9 +133,14 @@ func (g *Groups) makeGroups() error {
 // another owner has made exclusive, so they start inside the root group's ways.
 func (g *Groups) configure() error {
 	type object = map[string]any
-	ways, classes := object{}, object{}
+	mask := func(d domain) string { return fmt.Sprintf("%#x", g.fs.allWays()<<d.shift) }
+	first := g.fs.domains[0]
+	ways, classes := object{rdt.CacheIdAll: mask(first)}, object{}
 	for _, domain := range g.fs.domains {
-		ways[strconv.Itoa(domain.id)] = fmt.Sprintf("%#x", g.fs.allWays()<<domain.shift)
+		// Named only if need be, since goresctrl cannot parse an id above 127.
+		if domain.shift != first.shift {
+			ways[strconv.Itoa(domain.id)] = mask(domain)
+		}
 	}
 	for _, m := range g.members {
 		classes[m.class] = object{}

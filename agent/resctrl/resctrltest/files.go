@@ -158,7 +158,7 @@ func (d *directory) addGroupFiles(ctx context.Context) {
 				if text, set := m.readings[reading{g.name, domain, name}]; set {
 					return text + "\n"
 				}
-				return "0\n"
+				return fmt.Sprintln(m.count(g, domain, name))
 			}, nil)
 		}
 	}

@@ -3,6 +3,7 @@ package resctrltest
 import (
 	"fmt"
 	"maps"
+	"math/bits"
 	"os"
 	"path/filepath"
 	"slices"
@@ -229,6 +230,14 @@ func (k *kernel) writeTasks(g *group, text string, writer int) error {
 		delete(k.owners, id)
 	}
 	return nil
+}
+
+// count pretends that a group with threads fills a megabyte in each of its ways, and moves no data.
+func (k *kernel) count(g *group, domain int, counter string) int {
+	if counter != "llc_occupancy" || !slices.Contains(slices.Collect(maps.Values(k.owners)), g) {
+		return 0
+	}
+	return bits.OnesCount64(g.values[setting{k.caches()[0], domain}]) << 20
 }
 
 func alive(thread int) bool {
