@@ -67,7 +67,8 @@ func (g *guest) boot(ctx context.Context, script string, out io.Writer) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	qemu := exec.CommandContext(ctx, g.machine[0], slices.Concat(g.machine[1:], []string{
-		"-accel", "tcg", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
+		// One thread for all CPUs, so that none spins on another that the host has descheduled.
+		"-accel", "tcg,thread=single", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(debian, "vmlinuz"), "-initrd", initramfs,
 		// The checks that are turned off here take a slow emulator for broken hardware.
 		"-append", "console=" + g.console + " loglevel=3 panic=-1 oops=panic mitigations=off no_timer_check " +
