@@ -42,6 +42,8 @@ var (
 	ErrDamaged = errors.New("it is damaged")
 )
 
+const fileName = "journal"
+
 // maxSize is room for some 200,000 entries.
 const maxSize = 64 << 20
 
@@ -73,7 +75,13 @@ func Open(dir string) (*Journal, error) {
 		}
 		return nil, fmt.Errorf("lock state directory %s: %w", dir, err)
 	}
-	return &Journal{path: filepath.Join(dir, "journal"), boot: string(bytes.TrimSpace(boot)), lock: lock}, nil
+	return &Journal{path: filepath.Join(dir, fileName), boot: string(bytes.TrimSpace(boot)), lock: lock}, nil
+}
+
+// Exists reports whether a state directory holds a journal, without taking its lock.
+func Exists(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, fileName))
+	return err == nil
 }
 
 func unwritable(err error) error {

@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -88,6 +89,13 @@ func (g *Group) lookIfDue() bool {
 type visibility struct {
 	hidden string // names the listeners that are out of sight, if any
 	blind  string // says why no listener is in sight, if none is
+}
+
+// Unseen says why some or all of a cgroup's traffic would not be seen, or returns "".
+func (s *Spec) Unseen() (string, error) {
+	listeners, err := discovery.Inspect(s.Dir)
+	view := s.visibility(listeners)
+	return cmp.Or(view.hidden, view.blind), err
 }
 
 func (s *Spec) visibility(l discovery.Listeners) (view visibility) {

@@ -47,6 +47,7 @@ func rootCommand() *cobra.Command {
 		simCommand(),
 		trainCommand(),
 		reportCommand(),
+		doctorCommand(),
 		benchCommand(),
 	)
 	return root

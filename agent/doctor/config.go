@@ -1,0 +1,121 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"tailor/agent"
+	"tailor/agent/config"
+	"tailor/agent/discovery"
+	"tailor/agent/journal"
+	"tailor/agent/monitor"
+	"tailor/agent/resctrl"
+	"tailor/internal/cgroupfs"
+)
+
+func (r *Report) checkConfig(ctx context.Context, cfg *config.Config, mounts cgroupfs.Mounts, ways *resctrl.FS) {
+	_, policyErr := agent.NamedPolicy(cfg)
+	problems, err := agent.Inspect(cfg, mounts)
+	if r.fail("config", errors.Join(policyErr, err)) {
+		return
+	}
+	r.ok("config", "%s and %s, under the %s policy", count(len(cfg.Services), "service"), count(len(cfg.Batch), "batch cgroup"), cfg.Policy)
+	r.checkVisibility(cfg, mounts)
+
+	running, err := agent.Status(ctx, cfg.StateDir)
+	if err == nil {
+		// The cgroups hold what the agent wrote, so it alone knows what stands in its way.
+		r.ok("agent", "it is running, in mode %s", running.Mode)
+		for _, problem := range running.Problems {
+			r.add(Limited, "agent", problem, "")
+		}
+		return
+	}
+	for _, problem := range problems {
+		r.add(Limited, "config", problem.Cgroup+" "+problem.What, problem.Remedy)
+	}
+	if !errors.Is(err, agent.ErrNotRunning) {
+		r.fail("agent", err)
+		return
+	}
+	r.checkStart(cfg)
+	if ways != nil {
+		r.checkRoom(cfg, ways)
+	}
+}
+
+// checkVisibility names the services whose requests the probe would not see.
+func (r *Report) checkVisibility(cfg *config.Config, mounts cgroupfs.Mounts) {
+	names, err := cfg.Resolve(func(unit string) string {
+		name, _ := discovery.Unit(mounts, unit) // Inspect reports it
+		return name
+	})
+	if r.fail("config", err) {
+		return
+	}
+	for i, s := range cfg.Services {
+		if names.Services[i] == "" || s.DPDKSocket != "" {
+			continue
+		}
+		spec := monitor.Spec{Dir: filepath.Join(mounts.Unified, names.Services[i]), Ports: s.Ports, IgnorePorts: s.IgnorePorts}
+		// A cgroup that is missing or cannot be read is reported by other checks.
+		if why, err := spec.Unseen(); err == nil && why != "" {
+			r.add(Limited, "config", fmt.Sprintf("service %s: %s", s.Name, why),
+				"tailor sees the TCP and UDP sockets that were opened inside the cgroup: check its cgroup and ports")
+		}
+	}
+}
+
+// checkStart checks what an agent needs that only one can have.
+func (r *Report) checkStart(cfg *config.Config) {
+	switch err := canWrite(cfg.StateDir); {
+	case err != nil:
+		r.add(Failed, "state", fmt.Sprintf("the journal cannot be written in %s: %v", cfg.StateDir, err),
+			"run as root, or set state_dir to a writable directory")
+	case journal.Exists(cfg.StateDir):
+		r.add(Failed, "state", "an agent died, and the cgroups may still hold what it wrote", "run `tailor restore`, or start the agent again")
+	default:
+		r.ok("state", "no agent is running, and %s can hold its journal", cfg.StateDir)
+	}
+	if cfg.Listen == "" {
+		return
+	}
+	listener, err := net.Listen("tcp", cfg.Listen)
+	if err != nil {
+		r.add(Limited, "metrics", err.Error(), `free the address, or set listen to another or to ""`)
+		return
+	}
+	listener.Close()
+}
+
+// canWrite checks a directory, or the one in which it would be made.
+func canWrite(dir string) error {
+	err := unix.Faccessat(unix.AT_FDCWD, dir+"/.", unix.W_OK, unix.AT_EACCESS)
+	if parent := filepath.Dir(dir); errors.Is(err, fs.ErrNotExist) && parent != dir {
+		return canWrite(parent)
+	}
+	return err
+}
+
+func (r *Report) checkRoom(cfg *config.Config, ways *resctrl.FS) {
+	if !slices.ContainsFunc(cfg.Services, func(s config.Service) bool { return s.Manages(config.Ways) }) {
+		return
+	}
+	needed := 1
+	for _, s := range cfg.Services {
+		if s.SLO != nil {
+			needed++
+		}
+	}
+	if room, err := ways.Room(resctrl.ClaimFor(cfg.StateDir)); !r.fail("resctrl", err) && room < needed {
+		r.add(Limited, "resctrl", fmt.Sprintf("batch and the services need %d groups, and the CPU has %d left", needed, room),
+			"remove unused directories from "+ways.Root+"; batch comes first, then the services in the config's order")
+	}
+}
