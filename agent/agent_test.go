@@ -87,9 +87,10 @@ func TestCgroupsComeAndGo(t *testing.T) {
 	original := r.files()
 	r.must(errors.Join(r.service.Remove(), r.batch.Remove()))
 	r.start()
-	if s := r.latest.Load(); s.Mode != status.Measuring || len(s.Problems) != 2 {
-		t.Errorf("without its cgroups: %+v", s)
-	}
+	r.until("both cgroups are reported missing", func() bool {
+		s := r.latest.Load()
+		return s.Mode == status.Measuring && strings.Count(strings.Join(s.Problems, "\n"), "does not exist") == 2
+	})
 
 	testenv.Child(t, r.top, "service")
 	r.until("a service without batch is controlled", func() bool { return r.cpus(r.service) != r.all })

@@ -74,10 +74,6 @@ func (e *endpoints) openSocket(a *agent) (err error) {
 	if e.stateDir, err = os.Open(a.state.dir); err != nil {
 		return err
 	}
-	// One that is there is a dead agent's, since the lock is ours.
-	if err := os.RemoveAll(socketPath(e.stateDir)); err != nil {
-		return err
-	}
 	// The file takes its mode from the socket, so there is no moment at which others could connect.
 	private := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
 		var chmodErr error

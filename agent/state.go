@@ -78,7 +78,8 @@ func (s *state) recover(log *slog.Logger) (int, error) {
 	if err := errors.Join(cgroup.Restore(s.mounts, entries), resctrl.Restore(s.claim)); err != nil {
 		return 0, fmt.Errorf("restore the original values: %w: the journal is kept, so mend that and run `tailor restore`", err)
 	}
-	if err := s.journal.Clear(); err != nil {
+	// A socket that is there is a dead agent's, since the lock is ours.
+	if err := errors.Join(s.journal.Clear(), os.RemoveAll(filepath.Join(s.dir, socketName))); err != nil {
 		return 0, err
 	}
 	if len(entries) > 0 {

@@ -4,11 +4,14 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -33,32 +36,40 @@ func TestRunAndTheCommandsThatTalkToIt(t *testing.T) {
 		}
 	}
 
-	ctx, interrupt := context.WithTimeout(t.Context(), 5*time.Minute)
-	defer interrupt()
-	reader, writer := io.Pipe()
+	// A process of its own, for real signals, and because the agent raises its process's priority.
+	program := testenv.Build(t, "tailor/cmd/tailor")
+	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
+	defer cancel()
+	run := exec.CommandContext(ctx, program, "run", "-c", config, "--json")
 	var complaints bytes.Buffer
-	status := -1
-	go func() {
-		status = execute(ctx, []string{"run", "-c", config, "--json"}, writer, &complaints)
-		writer.Close()
-	}()
+	run.Stderr = &complaints
+	reader, err := run.StdoutPipe()
+	if err = errors.Join(err, run.Start()); err != nil {
+		t.Fatal(err)
+	}
 	var first, last map[string]any
+	stopping := false
 	for decoder := json.NewDecoder(reader); decoder.More(); {
 		last = nil
 		if err := decoder.Decode(&last); err != nil {
 			t.Fatal(err)
 		}
-		if first == nil && last["total"] == nil {
+		switch {
+		case last["total"] != nil:
+		case first == nil:
 			first = last
 			expect("status", 0, "4 ms at p99", "1")
 			expect("restore", 1, "another tailor is using it", "1")
 			expect("pause", 0, "Paused", "0")
 			expect("status", 0, "tailor resume", "0")
-			interrupt()
+			err = errors.Join(os.WriteFile(config, []byte(strings.Replace(text, "web", "renamed", 1)), 0o600), run.Process.Signal(syscall.SIGHUP))
+			execute(ctx, []string{"resume", "-c", config}, io.Discard, io.Discard)
+		case last["service"] == "renamed" && last["mode"] == "controlling" && !stopping:
+			stopping, err = true, errors.Join(err, run.Process.Signal(syscall.SIGTERM))
 		}
 	}
-	if status != 0 || last["total"] != true || last["steps"] == 0.0 {
-		t.Fatalf("run exits with %d after %v\n%s", status, last, &complaints)
+	if err = errors.Join(err, run.Wait()); err != nil || last["total"] != true || last["steps"] == 0.0 {
+		t.Fatalf("run ends with %v after %v\n%s", err, last, &complaints)
 	}
 	for object, keys := range map[*map[string]any][]string{
 		&first: {"service", "p99_us", "cores", "ways", "cpus", "batch_cpus", "change_reason", "mode"},
