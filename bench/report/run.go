@@ -28,6 +28,7 @@ type Run struct {
 
 	end       record.End
 	batch     []window // of which only the times and batch are set
+	origin    float64  // where the first step began, so that windows line up with steps
 	batchWork float64  // at the last step
 	tracks    []*track
 	byName    map[string]*track
@@ -68,10 +69,15 @@ func current(windows *[]window, step *record.Step) (w *window, fresh bool) {
 	return w, fresh
 }
 
+// add pools a step, and changes its time to count from the run's origin.
 func (r *Run) add(step *record.Step) {
 	if step.Elapsed <= 0 {
 		return
 	}
+	if len(r.batch) == 0 {
+		r.origin = step.Time - step.Elapsed
+	}
+	step.Time -= r.origin
 	w, _ := current(&r.batch, step)
 	if r.Simulated {
 		w.batch, r.batchWork = w.batch+step.BatchWork-r.batchWork, step.BatchWork
