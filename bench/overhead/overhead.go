@@ -54,7 +54,8 @@ var parts = []part{
 	{"alarm", (*Bench).alarm},
 	{"cpuset", (*Bench).cpuset},
 	{"unwatched", (*Bench).unwatched},
-	{"redis", (*Bench).redis},
+	{"redis", func(b *Bench, ctx context.Context) error { return b.redis(ctx, startRedisBenchmark) }},
+	{"saturated", func(b *Bench, ctx context.Context) error { return b.redis(ctx, startPoller) }},
 }
 
 // Parts names the measurements.

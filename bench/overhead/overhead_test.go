@@ -55,7 +55,7 @@ func TestRedisIsMeasuredBesideBpftrace(t *testing.T) {
 	for _, program := range []string{"redis-server", "redis-benchmark", "bpftrace"} {
 		testenv.Program(t, program)
 	}
-	requireFigures(t, []string{"redis"}, "redis: requests with no probe", "redis: bpftrace: resident", "redis: tailor: BPF time a request")
+	requireFigures(t, []string{"saturated"}, "saturated: requests with no probe", "saturated: bpftrace: resident", "saturated: tailor: BPF time a request")
 }
 
 func TestPercentLostCancelsDrift(t *testing.T) {

@@ -1,16 +1,12 @@
 package overhead
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
-	"net"
 	"os"
 	"os/exec"
-	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -19,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"tailor/agent/monitor"
-	"tailor/agent/topology"
 	"tailor/bench/rig"
 	"tailor/policy"
 )
@@ -32,8 +27,8 @@ type tool struct {
 	lost, spent, socketSpent, resident []float64
 }
 
-// redis sets tailor's probes beside bpftrace, on a Redis that a client on another CPU keeps saturated.
-func (b *Bench) redis(ctx context.Context) (err error) {
+// redis sets tailor's probes beside bpftrace, on a Redis that a client on another CPU keeps busy.
+func (b *Bench) redis(ctx context.Context, startClient client) (err error) {
 	for _, program := range []string{"redis-server", "redis-benchmark"} {
 		if _, err := exec.LookPath(program); err != nil {
 			b.Note("redis: left out, since " + program + " is not installed")
@@ -51,7 +46,9 @@ func (b *Bench) redis(ctx context.Context) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, parent.Remove()) }()
-	r, err := b.startRedis(ctx, parent)
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	r, err := b.startRedis(ctx, parent, startClient)
 	if err != nil {
 		return err
 	}
@@ -75,6 +72,9 @@ func (b *Bench) redis(ctx context.Context) (err error) {
 	}
 	b.report("requests with no probe", "/s", 0, rates...)
 	b.report("Redis busy", "% of its CPU", 0, busy...)
+	if rig.Estimated(busy).Mean < 95 {
+		b.Note(b.part + ": Redis was not saturated, so what is lost is partly the client's throughput")
+	}
 	var lostBudget, spentBudget float64
 	for _, peer := range tools[2:] {
 		lostBudget, spentBudget = rig.Estimated(peer.lost).Mean/2, rig.Estimated(peer.spent).Mean/2
@@ -215,72 +215,4 @@ func startBpftrace(ctx context.Context, r *redis) (pid int, stop func() error, e
 		return 0, nil, errors.Join(err, tracer.Stop())
 	}
 	return command.Process.Pid, tracer.Stop, nil
-}
-
-// redis is a server under load, and a connection on which to ask it about itself.
-type redis struct {
-	dir, pid string
-	control  net.Conn
-	answers  *bufio.Reader
-	err      error // the first on the connection
-}
-
-func (b *Bench) startRedis(ctx context.Context, parent rig.Group) (*redis, error) {
-	place := func(name string, cpu topology.CPU) (rig.Group, error) {
-		group, err := parent.Child(name)
-		if err != nil {
-			return group, err
-		}
-		return group, group.Confine(topology.CPUs(cpu.ID))
-	}
-	serving, err := place("server", b.Rig.CPUs[len(b.Rig.CPUs)-1])
-	if err != nil {
-		return nil, err
-	}
-	asking, err := place("client", b.Rig.CPUs[0])
-	if err != nil {
-		return nil, err
-	}
-	server, err := b.Rig.StartServer(ctx, serving, rig.ServerSpec{Program: "redis"})
-	if err != nil {
-		return nil, err
-	}
-	port := server.Port
-	if _, err := rig.Start("redis-benchmark", asking.Command(ctx, "redis-benchmark", "-p", port, "-q", "-n", "2000000000", "-t", "get"), nil); err != nil {
-		return nil, err
-	}
-	r := &redis{dir: serving.Dir()}
-	if r.control, err = net.Dial("tcp", "127.0.0.1:"+port); err != nil {
-		return nil, err
-	}
-	r.answers = bufio.NewReader(r.control)
-	r.pid = fmt.Sprintf("%.0f", r.info()["process_id"])
-	r.sample() // to warm up
-	return r, nil
-}
-
-const commands = "total_commands_processed"
-
-// info returns the figures that Redis keeps about itself.
-func (r *redis) info() map[string]float64 {
-	figures := map[string]float64{}
-	if r.err == nil {
-		_, r.err = io.WriteString(r.control, "INFO\r\nECHO end\r\n")
-	}
-	for line := ""; r.err == nil && line != "end\r\n"; {
-		line, r.err = r.answers.ReadString('\n')
-		name, value, _ := strings.Cut(strings.TrimSpace(line), ":")
-		figures[name], _ = strconv.ParseFloat(value, 64) // some are not numbers
-	}
-	return figures
-}
-
-// sample returns the requests served a second, and the share of its CPU that Redis used.
-func (r *redis) sample() (rate, busy float64) {
-	time.Sleep(20 * time.Millisecond)
-	before, start := r.info(), time.Now()
-	time.Sleep(200 * time.Millisecond)
-	after, seconds := r.info(), time.Since(start).Seconds()
-	change := func(name string) float64 { return (after[name] - before[name]) / seconds }
-	return change(commands), change("used_cpu_sys") + change("used_cpu_user")
 }

@@ -80,11 +80,8 @@ func pingPong(cpus [2]int) (rate float64, err error) {
 	play := func(cpu, in, out int, game func(receive, send func() bool)) {
 		players.Go(func() error {
 			defer unix.Close(in)
-			defer unix.Close(out)  // which ends the other's game
-			runtime.LockOSThread() // the thread ends with the goroutine
-			var only unix.CPUSet
-			only.Set(cpu)
-			if err := unix.SchedSetaffinity(0, &only); err != nil {
+			defer unix.Close(out) // which ends the other's game
+			if err := stayOn(cpu); err != nil {
 				return err
 			}
 			game(func() bool { return moveByte(unix.SYS_READ, in) }, func() bool { return moveByte(unix.SYS_WRITE, out) })
@@ -113,6 +110,14 @@ func pingPong(cpus [2]int) (rate float64, err error) {
 	}
 	slices.Sort(times)
 	return tripsPerRun / times[len(times)/2].Seconds(), nil
+}
+
+// stayOn keeps the goroutine on one CPU, in a thread that ends with it.
+func stayOn(cpu int) error {
+	runtime.LockOSThread()
+	var only unix.CPUSet
+	only.Set(cpu)
+	return unix.SchedSetaffinity(0, &only)
 }
 
 func moveByte(call uintptr, fd int) bool {
