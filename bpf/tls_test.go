@@ -18,15 +18,13 @@ import (
 )
 
 // secure shakes hands over a connection.
-func secure(client, service end, version uint16, auth tls.ClientAuthType, protocols ...string) (secureClient, secureService end) {
+func secure(client, service end, config *tls.Config) (secureClient, secureService end) {
 	public, private, err := ed25519.GenerateKey(rand.Reader)
 	check(err)
 	signed := must(x509.CreateCertificate(rand.Reader, &x509.Certificate{}, &x509.Certificate{}, public, private))
-	config := &tls.Config{
-		Certificates: []tls.Certificate{{Certificate: [][]byte{signed}, PrivateKey: private}},
-		MaxVersion:   version, ClientAuth: auth, InsecureSkipVerify: true, NextProtos: protocols,
-		ClientSessionCache: tls.NewLRUClientSessionCache(1), // so that the server sends tickets
-	}
+	config.Certificates = []tls.Certificate{{Certificate: [][]byte{signed}, PrivateKey: private}}
+	config.InsecureSkipVerify = true
+	config.ClientSessionCache = tls.NewLRUClientSessionCache(1) // so that the server sends tickets
 	dialed, accepted := tls.Client(client, config), tls.Server(service, config)
 	done := make(chan error)
 	go func() { done <- dialed.Handshake() }()
@@ -43,7 +41,7 @@ func TestTLSHandshakesAndAlertsAreNotRequests(t *testing.T) {
 				for deferred := range 2 {
 					server.setOption(unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, deferred*60)
 					start := time.Now()
-					client, service := secure(server.dial(), end{&lateConn{accept: server.accept}}, version, auth)
+					client, service := secure(server.dial(), end{&lateConn{accept: server.accept}}, &tls.Config{MaxVersion: version, ClientAuth: auth})
 					meter.await(0, 0, 0)
 					exchange(client, service, work)
 					meter.expectOne(work, time.Since(start))
@@ -52,6 +50,8 @@ func TestTLSHandshakesAndAlertsAreNotRequests(t *testing.T) {
 					check(client.Conn.(*tls.Conn).CloseWrite())
 					must(io.ReadAll(service))
 					check(service.Close())
+					// The FIN is what marks those two as alerts, and it may follow Close after a while.
+					must(io.ReadAll(client.Conn.(*tls.Conn).NetConn()))
 					meter.await(0, 0, 0)
 				}
 			})
@@ -62,10 +62,15 @@ func TestTLSHandshakesAndAlertsAreNotRequests(t *testing.T) {
 func TestControlFramesWithinTLSAreNotRequests(t *testing.T) {
 	server, meter := measuredServer(t, Options{})
 	acknowledgement, update := frame(http2.FrameSettings, http2.FlagSettingsAck, 0, 0), frame(http2.FrameWindowUpdate, 0, 0, 4)
-	for deferred, version := range []uint16{tls.VersionTLS13, tls.VersionTLS12} {
-		server.setOption(unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, deferred*60)
+	for i, config := range []*tls.Config{
+		{},
+		{MaxVersion: tls.VersionTLS12, CipherSuites: []uint16{tls.TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256}},
+		{MaxVersion: tls.VersionTLS12, CipherSuites: []uint16{tls.TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256}},
+	} {
+		config.NextProtos = []string{"h2", "http/1.1"}
+		server.setOption(unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, i%2*60)
 		start := time.Now()
-		client, service := secure(server.dial(), end{&lateConn{accept: server.accept}}, version, tls.NoClientCert, "h2", "http/1.1")
+		client, service := secure(server.dial(), end{&lateConn{accept: server.accept}}, config)
 		client.tell(service, http2.ClientPreface+frame(http2.FrameSettings, 0, 0, 18)+update)
 		service.tell(client, settingsFrames)
 		client.tell(service, acknowledgement)
@@ -87,7 +92,7 @@ func TestControlFramesWithinTLSAreNotRequests(t *testing.T) {
 func TestSmallRequestsWithinTLSAreCounted(t *testing.T) {
 	server, meter := measuredServer(t, Options{})
 	client, service := server.connect()
-	client, service = secure(client, service, tls.VersionTLS13, tls.NoClientCert)
+	client, service = secure(client, service, &tls.Config{})
 	for size := 1; size <= 100; size++ {
 		client.tell(service, strings.Repeat("q", size))
 		service.tell(client, strings.Repeat("r", size))
@@ -179,7 +184,7 @@ func TestPostgreSQLAskingForTLSIsNotARequest(t *testing.T) {
 	client, service := server.connect()
 	client.tell(service, "\x00\x00\x00\x08\x04\xd2\x16\x2f")
 	service.tell(client, "S")
-	secure(client, service, tls.VersionTLS13, tls.NoClientCert)
+	secure(client, service, &tls.Config{})
 	meter.await(0, 0, 0)
 }
 
@@ -187,7 +192,7 @@ func TestTLSConnectionOlderThanTheProbe(t *testing.T) {
 	t.Parallel()
 	group := testenv.Scratch(t)
 	client, service := listenIn(t, group, unix.AF_INET, 16).connect()
-	client, service = secure(client, service, tls.VersionTLS13, tls.NoClientCert)
+	client, service = secure(client, service, &tls.Config{})
 	meter := measure(t, group, Options{})
 	start := time.Now()
 	client.tell(service, grpcCall(1))
@@ -203,7 +208,7 @@ func TestLateCloseOfTLSIsNotPartOfTheReply(t *testing.T) {
 	for _, version := range []uint16{tls.VersionTLS12, tls.VersionTLS13} {
 		start := time.Now()
 		client, service := server.connect()
-		client, service = secure(client, service, version, tls.NoClientCert)
+		client, service = secure(client, service, &tls.Config{MaxVersion: version})
 		exchange(client, service, 0)
 		seen := time.Since(start)
 		time.Sleep(work)

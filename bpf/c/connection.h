@@ -110,6 +110,6 @@ static __always_inline bool is_control(const struct connection *connection, cons
 {
 	if (!connection->offered_http2)
 		return false;
-	__u32 size = payload_size(packet) - (connection->handshake.tls12 ? TLS12_OVERHEAD : TLS13_OVERHEAD);
+	__u32 size = payload_size(packet) - connection->handshake.overhead;
 	return is_among(size, CONTROL_SIZES) || (packet->inbound && !connection->sent_more_than_control && is_opening(size));
 }

@@ -21,6 +21,8 @@ enum { CHANGE_CIPHER_SPEC = 20, ALERT, HANDSHAKE, APPLICATION_DATA };
 // What TLS adds to a message, with the usual ciphers.
 #define TLS13_OVERHEAD 22
 #define TLS12_OVERHEAD 29
+#define TLS12_CHACHA_OVERHEAD 21
+#define TLS12_FINISHED 16
 // TLS 1.3 disguises an alert as two bytes of data.
 #define TLS13_ALERT (TLS13_OVERHEAD + 2)
 #define TLS12_ALERT (TLS12_OVERHEAD + 2)
@@ -28,7 +30,7 @@ enum { CHANGE_CIPHER_SPEC = 20, ALERT, HANDSHAKE, APPLICATION_DATA };
 struct handshake {
 	__u32 next_record;
 	bool cipher_changed;
-	bool tls12;
+	__u8 overhead; // of a record, once the handshake is over
 };
 
 // identify names the protocol of a packet from the client.
@@ -87,6 +89,7 @@ __noinline int skip_handshake(struct __sk_buff *skb, const struct packet *packet
 		return false;
 	if (after(packet->seq, handshake->next_record))
 		handshake->next_record = packet->seq;
+	handshake->overhead = TLS13_OVERHEAD;
 	bool encrypted = false;
 	for (int i = 0; i < MAX_HANDSHAKE_RECORDS; i++) {
 		__u8 header[RECORD_HEADER];
@@ -100,9 +103,10 @@ __noinline int skip_handshake(struct __sk_buff *skb, const struct packet *packet
 		// TLS 1.2 less than any second ClientHello.
 		if (type == APPLICATION_DATA && (length == 53 || length == 69))
 			return true;
-		handshake->tls12 = type == HANDSHAKE && handshake->cipher_changed && length < 100;
-		if (handshake->tls12)
+		if (type == HANDSHAKE && handshake->cipher_changed && length < 100) {
+			handshake->overhead = RECORD_HEADER + length - TLS12_FINISHED;
 			return true;
+		}
 		handshake->cipher_changed |= type == CHANGE_CIPHER_SPEC;
 		encrypted |= type == APPLICATION_DATA;
 	}
@@ -125,10 +129,11 @@ static __always_inline bool is_among(__u32 size, __u64 sizes)
 	return size < 64 && sizes >> size & 1;
 }
 
-// may_be_control does not need to know the version of TLS.
+// may_be_control does not need to know the cipher.
 static __always_inline bool may_be_control(const struct packet *packet)
 {
-	return is_among(payload_size(packet), CONTROL_SIZES << TLS13_OVERHEAD | CONTROL_SIZES << TLS12_OVERHEAD);
+	return is_among(payload_size(packet), CONTROL_SIZES << TLS13_OVERHEAD | CONTROL_SIZES << TLS12_OVERHEAD |
+						      CONTROL_SIZES << TLS12_CHACHA_OVERHEAD);
 }
 
 // is_opening matches the preface, settings and a window update, in the ways that clients group them.
