@@ -84,6 +84,8 @@ func (e *endpoints) openSocket(a *agent) (err error) {
 	if err != nil {
 		return fmt.Errorf("make %s in %s: %w", socketName, a.state.dir, err)
 	}
+	// The listener may close after the directory has, when its path would lead somewhere else.
+	listener.(*net.UnixListener).SetUnlinkOnClose(false)
 	routes := http.NewServeMux()
 	routes.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { _ = json.NewEncoder(w).Encode(a.status()) })
 	routes.Handle("POST /pause", a.pauseHandler(true))
@@ -111,7 +113,10 @@ func (e *endpoints) close() {
 			server.Close()
 		}
 	}
-	e.stateDir.Close()
+	if e.stateDir != nil {
+		os.Remove(socketPath(e.stateDir))
+		e.stateDir.Close()
+	}
 }
 
 // Status asks the agent that uses a state directory what it is doing.

@@ -134,5 +134,8 @@ func (j *Journal) Clear() error {
 	return nil
 }
 
-// Close releases the lock.
-func (j *Journal) Close() error { return j.lock.Close() }
+// Close releases the lock. Closing the file alone would not, while a child that has been forked and
+// has yet to exec shares it.
+func (j *Journal) Close() error {
+	return errors.Join(unix.Flock(int(j.lock.Fd()), unix.LOCK_UN), j.lock.Close())
+}

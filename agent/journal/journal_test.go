@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -50,6 +51,11 @@ func TestOneProcessAtATime(t *testing.T) {
 	if _, err := Open(dir); !errors.Is(err, ErrLocked) {
 		t.Fatalf("the second Open gives %v", err)
 	}
+	inherited, err := syscall.Dup(int(first.lock.Fd())) // as a forked child has it
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer syscall.Close(inherited)
 	first.Close()
 	open(t, dir)
 }
