@@ -72,11 +72,16 @@ func (a *arrivals) advance() {
 	a.next.due = never
 }
 
-// costs lists equally likely CPU times of a request, in nanoseconds.
-type costs [1 << costBits]float32
+// costs is the distribution of a request's CPU time, in nanoseconds.
+type costs struct {
+	table    [1 << costBits]float32 // equally likely
+	strata   []stratum
+	variance float64
+}
 
 func newCosts(work *scenario.Work) *costs {
-	table, sum := new(costs), 0.0
+	c := new(costs)
+	table, sum := &c.table, 0.0
 	heavy := int(math.Round(float64(work.HeavyShare) * float64(len(table))))
 	for i := range table {
 		rank, of, factor := i, heavy, work.HeavyFactor
@@ -89,5 +94,6 @@ func newCosts(work *scenario.Work) *costs {
 	for i := range table {
 		table[i] *= float32(float64(work.CPU) * float64(len(table)) / sum)
 	}
-	return table
+	c.strata, c.variance = stratify(table[:])
+	return c
 }

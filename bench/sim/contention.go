@@ -188,8 +188,7 @@ func (h *host) contend(span time.Duration) {
 		} else {
 			t.occupancy += (h.occupancies[i] - t.occupancy) * -math.Expm1(-float64(span)/float64(sensitivity.Cache.Warmup))
 		}
-		t.slowdown = (1 + t.drift) * (1 + sensitivity.Cache.Penalty*misses(&sensitivity.Cache, t.occupancy) +
-			sensitivity.Memory*memoryQueueing(h.bandwidth))
+		t.slowdown = h.slowdown(t, t.occupancy)
 		t.class, t.holdoff, t.preference, t.smt = h.class, batch.Holdoff, machine.CleanPreference, machine.Threads > 1
 
 		// Services on the same CPUs leave each other what they have not used lately.
@@ -203,6 +202,12 @@ func (h *host) contend(span time.Duration) {
 		t.clean = max(int(math.Round(size*left)), 1, t.queue.beside) - t.queue.beside
 		t.cleanCores = t.clean / machine.Threads
 	}
+}
+
+func (h *host) slowdown(t *tenant, occupancy float64) float64 {
+	sensitivity := &t.spec.Sensitivity
+	return (1 + t.drift) * (1 + sensitivity.Cache.Penalty*misses(&sensitivity.Cache, occupancy) +
+		sensitivity.Memory*memoryQueueing(h.bandwidth))
 }
 
 // wander moves each service's cost on by one period of the host's own clock, so that the drift does

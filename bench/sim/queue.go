@@ -178,7 +178,7 @@ func (q *queue) start(r request) {
 		delay += exponential(work.Stall, draw/float64(work.StallShare))
 	}
 
-	cost, after := float64(q.costs[r.luck.costRank()]), float64(work.After)
+	cost, after := float64(q.costs.table[r.luck.costRank()]), float64(work.After)
 	q.nominal += cost + after
 	q.actual += (cost + after) * slowdown
 	q.wait += (cost + after) * slowdown * (stretch - 1)

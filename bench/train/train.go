@@ -30,11 +30,12 @@ import (
 const DefaultRounds = 2000
 
 var (
-	episodesPerRound = 8
-	episodeLength    = 80 * time.Second
-	updatesPerRound  = 64
-	batchSize        = 256
-	replaySize       = 1 << 20
+	episodesPerRound                = 12
+	episodeRequests                 = 60000.0
+	shortestEpisode, longestEpisode = 30 * time.Second, 120 * time.Second
+	updatesPerRound                 = 96
+	batchSize                       = 256
+	replaySize                      = 1 << 20
 	// fillRounds are played before any learning, also after a resume, since the replay memory is not saved.
 	fillRounds = 20
 
@@ -179,18 +180,25 @@ func (t *trainer) playAndLearn(ctx context.Context, filled int) (Progress, error
 
 // play runs one episode with the guard off, so that the network learns to do without it.
 func (t *trainer) play(ctx context.Context, actor *quant.Network, rng *rand.Rand, done float64, into *[]learner.Transition) (sim.Result, error) {
-	s := scenario.Random(scenario.Ordinary, rng.Uint64()|trainingSeeds, 2, episodeLength)
+	s := scenario.Random(scenario.Ordinary, rng.Uint64()|trainingSeeds, 2, longestEpisode)
 	if len(t.Scenarios) > 0 && rng.IntN(2) == 0 {
-		s = t.Scenarios[rng.IntN(len(t.Scenarios))].Excerpt(episodeLength, rng)
+		s = t.Scenarios[rng.IntN(len(t.Scenarios))].Excerpt(longestEpisode, rng)
 	}
+	// A step teaches as much at any rate, but costs more to simulate at a high one.
+	s.Duration = min(s.Duration, max(time.Duration(episodeRequests/s.Services[0].Load.Peak*float64(time.Second)), shortestEpisode))
 	player := dqn.With(quant.NewEvaluator(actor))
 	player.Study = &dqn.Study{
 		// Some episodes are nearly greedy, to reach the states that the finished policy will be in.
-		Random: rng, Curiosity: (0.6 - 0.3*done) * math.Pow(0.05, rng.Float64()),
+		Random: rng, Curiosity: (0.8 - 0.3*done) * math.Pow(0.1, rng.Float64()),
 		Learn: func(transition learner.Transition) {
 			transition.State, transition.Next = slices.Clone(transition.State), slices.Clone(transition.Next)
 			*into = append(*into, transition)
 		},
 	}
-	return sim.Run(ctx, s, rng.Uint64(), player, control.Options{})
+	simulation, err := sim.Start(s, rng.Uint64(), player, control.Options{})
+	if err != nil {
+		return sim.Result{}, err
+	}
+	player.Study.Outlook = simulation.Outlook
+	return simulation.Play(ctx, func() {})
 }

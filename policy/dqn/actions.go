@@ -9,11 +9,11 @@ import (
 	"tailor/policy/learner"
 )
 
-const (
+var (
 	// A share can grow at any step but shrink only once in shrinkPeriod, and not for restAfterGrowth after
 	// it grew. That bounds churn, and makes each shrink worth enough for the network to tell it from noise.
 	shrinkPeriod    = 500 * time.Millisecond
-	restAfterGrowth = 3 * time.Second
+	restAfterGrowth = 2 * time.Second
 )
 
 // action changes one resource by a fraction of its scale, and at least by one unit.
@@ -21,6 +21,8 @@ type action struct {
 	name        string
 	cores, ways float64
 }
+
+func (a action) shrinks() bool { return a.cores < 0 || a.ways < 0 }
 
 // oneUnit is a fraction that always rounds to the smallest step.
 const oneUnit = 1e-9
@@ -51,6 +53,8 @@ func (o *options) list(h *history, obs *policy.Observation, service *policy.Serv
 	unit, held := max(obs.Threads, 1), obs.WholeCores(service.Share.Cores)
 	demand := h.demand(&h.fast)
 	mayShrink := h.sinceGrowth >= restAfterGrowth && h.age%shrinkPeriod < obs.Elapsed
+	// A shared service has all its CPUs already, so batch loses nothing until latency is near the target.
+	mayGrow := service.Exclusive || h.nearTarget(service)
 	var open learner.Mask
 	for i, a := range actions {
 		share := service.Share
@@ -69,9 +73,9 @@ func (o *options) list(h *history, obs *policy.Observation, service *policy.Serv
 			share.Cores = o[hold].Cores
 		}
 		o[i] = share
-		shrinks := a.cores < 0 || a.ways < 0
+		due := i == hold || a.shrinks() && mayShrink || !a.shrinks() && mayGrow
 		starves := service.Exclusive && a.cores < 0 && float64(obs.WholeCores(share.Cores)) < demand
-		if !slices.Contains(o[:i], share) && (!shrinks || mayShrink) && !starves {
+		if !slices.Contains(o[:i], share) && due && !starves {
 			open |= 1 << i
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"tailor/policy"
-	"tailor/policy/learner"
 	"tailor/policy/model"
 	"tailor/policy/quant"
 )
@@ -85,15 +84,11 @@ func (p *Policy) Decide(obs *policy.Observation, next *policy.Allocation) {
 		seat.add(obs, service)
 		open := p.options.list(&seat.history, obs, service)
 		seat.describe(&p.state, obs, service)
-		next.Services[i] = p.options[p.choose(seat, open, obs, service)]
+		p.network.QValues(p.q[:], p.state.values)
+		chosen := open.Best(p.q[:])
+		if p.Study != nil {
+			chosen = p.Study.step(&seat.trail, p.state.values, p.q[:], seat.reward(obs, service, p.Study.Outlook(i)), open)
+		}
+		next.Services[i] = p.options[chosen]
 	}
-}
-
-func (p *Policy) choose(seat *seat, open learner.Mask, obs *policy.Observation, service *policy.Service) int {
-	p.network.QValues(p.q[:], p.state.values)
-	best := open.Best(p.q[:])
-	if p.Study == nil {
-		return best
-	}
-	return p.Study.step(&seat.trail, p.state.values, seat.reward(obs, service), open, best)
 }

@@ -74,6 +74,7 @@ func (h *history) describeLoad(s *state, obs *policy.Observation, service *polic
 	s.put("demand", math.Log(slow+0.05)/2)
 	s.put("cores", math.Log1p(held)/2)
 	s.put("cores_of_host", 2*held/float64(service.Max.Cores+1))
+	s.put("host", math.Log(float64(obs.Cores)/(slow+2*spread(slow)))/2)
 	s.put("core_step", float64(max(obs.Threads, 1))/spread(slow))
 	s.put("utilisation_now", 2*now/usable-1)
 	s.put("utilisation_fast", 3*fast/usable-1.5)

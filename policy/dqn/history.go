@@ -134,6 +134,11 @@ func (h *history) notePain(service *policy.Service, fading float64) {
 	h.pain = hurt(h.recentLate) - hurt(before)
 }
 
+// nearTarget reports whether requests have lately been late, or nearly so, often enough to matter.
+func (h *history) nearTarget(service *policy.Service) bool {
+	return h.recentLate > h.breakingPoint(service)/4 || h.slow.perRequest(sumOver+nearMark) > service.Target.Budget()
+}
+
 // breakingPoint is how many late requests make a window miss.
 func (h *history) breakingPoint(service *policy.Service) float64 {
 	return max(service.Target.Budget()*h.slow.perSecond(sumArrivals)*window.Seconds()+0.5, 1)

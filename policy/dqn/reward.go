@@ -6,35 +6,39 @@ import (
 	"tailor/policy"
 )
 
-// Costs are in units of holding, for one step, as many CPUs as the service typically needs.
+// Outlook is what a simulator knows of an interval and the policy cannot see. Rewarding the chance of a
+// miss, rather than the rare misses themselves, removes noise that would drown the worth of one core.
+type Outlook struct {
+	Demand    float64 // the CPUs that the service would use with no interference
+	BatchLoss float64 // the CPUs' worth of work that batch does not get done
+	Risk      float64 // the chance that a window misses its target
+	Excess    float64 // how many times too many requests are late, if too many are
+}
+
+// Costs are in units of keeping from batch, for one step, as many spare CPUs as the service typically needs.
 var (
-	missCost    = 150.0 // of a missed window
-	changeCost  = 0.3
-	cacheCost   = 0.8 // of keeping the whole L3 from batch
-	backlogCost = 1.5
-	// unseenWaitCost stands in for lateness where latency cannot be measured.
-	unseenWaitCost = 10.0
+	// Risk costs riskCost for each unit while it is below seriousRisk, and less and less beyond.
+	riskCost, seriousRisk  = 11.0, 0.2
+	excessCost             = 0.4
+	backlogCost            = 0.7
+	changeCost, growthCost = 0.1, 0.6
 )
 
 // reward judges the interval that the history has just taken in.
-func (h *history) reward(obs *policy.Observation, service *policy.Service) float64 {
-	demand, idle := h.demand(&h.slow), float64(obs.WholeCores(service.Share.Cores))
-	if service.Exclusive && idle > 0 {
-		idle -= demand // it would use those wherever it ran
+func (h *history) reward(obs *policy.Observation, service *policy.Service, outlook Outlook) float64 {
+	cost := (outlook.BatchLoss - outlook.Demand) / (outlook.Demand/4 + 2*spread(outlook.Demand))
+	if math.Abs(cost) > 3 {
+		// A small service on a huge host must not drown out the rest.
+		cost = math.Copysign(3+math.Log(math.Abs(cost)-2), cost)
 	}
-	cost := idle / (demand + 2*spread(demand))
-	if cost > 2 {
-		cost = 2 + math.Log(cost-1) // a small service on a huge host must not drown out the rest
-	}
-	cost += cacheCost * float64(service.Share.Ways) / float64(max(obs.Ways, 1))
-	cost += backlogCost * math.Log1p(h.overdue/usableCores(obs, service)+h.now.perRequest(sumLatency)*h.now.perRequest(sumOver+lateMark))
-	if service.Approximate || service.Overloaded {
-		cost += unseenWaitCost * service.Wait / (service.Wait + service.CPU + 1e-9)
-	}
-	cost *= float64(obs.Elapsed) / float64(Interval)
-	cost += missCost * h.pain
+	cost += riskCost * seriousRisk * math.Log1p(outlook.Risk/seriousRisk)
+	cost += excessCost * math.Log(max(outlook.Excess, 1))
+	cost += backlogCost * math.Log1p(h.overdue/h.breakingPoint(service))
 	if h.sinceChange == obs.Elapsed {
 		cost += changeCost
+	}
+	if h.sinceGrowth == obs.Elapsed {
+		cost += growthCost
 	}
 	return -cost
 }

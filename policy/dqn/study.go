@@ -1,15 +1,19 @@
 package dqn
 
 import (
-	"math/bits"
+	"math"
 	"math/rand/v2"
 
 	"tailor/policy/learner"
 )
 
 var (
-	// discount looks about two seconds ahead.
-	discount = 0.95
+	// discount looks about a second ahead.
+	discount = 0.9
+	// temperature is the gap in Q-values over which an action becomes e times less likely to be tried.
+	temperature = 0.2
+	// Most steps can only hold or grow, and are much alike. They are explored and kept more rarely.
+	plainCuriosity, holdKept = 0.1, 0.15
 )
 
 // lookahead is how many steps of real reward a transition sums before it trusts the network.
@@ -19,57 +23,70 @@ const lookahead = 5
 // transitions to learn from.
 type Study struct {
 	Random *rand.Rand
-	// Curiosity is the chance of a random action at a step where a shrink is open. At the others, which
-	// are far more, it is a tenth of that.
+	// Curiosity is the chance of trying another action at a step where a shrink is open.
 	Curiosity float64
+	// Outlook is asked about each service after each interval.
+	Outlook func(service int) Outlook
 	// Learn is given each transition, whose slices are valid only during the call.
 	Learn func(learner.Transition)
 }
 
 // trail holds a service's latest decisions, whose consequences are still being summed.
 type trail struct {
-	pending      [lookahead]learner.Transition
+	pending      [lookahead]decision
 	first, count int
+}
+
+type decision struct {
+	learner.Transition
+	kept bool
 }
 
 func (t *trail) forget() { t.count = 0 }
 
+func (t *trail) at(i int) *decision { return &t.pending[(t.first+i)%lookahead] }
+
 // step credits earlier decisions with a reward, and returns the action to take in the state reached.
-func (s *Study) step(t *trail, state []float32, reward float64, open learner.Mask, best int) int {
-	chosen, curiosity := best, s.Curiosity
-	if open&shrinks == 0 {
-		curiosity /= 10
+// It overwrites q.
+func (s *Study) step(t *trail, state, q []float32, reward float64, open learner.Mask) int {
+	plain, curiosity := open&shrinks == 0, s.Curiosity
+	if plain {
+		curiosity *= plainCuriosity
 	}
-	if s.Random.Float64() < curiosity {
-		rest := uint64(open)
-		for range s.Random.IntN(bits.OnesCount64(rest)) {
-			rest &= rest - 1
+	best := open.Best(q)
+	chosen := best
+	if others := open &^ (1 << best); others != 0 && s.Random.Float64() < curiosity {
+		// Gumbel noise picks by softmax, so the close calls are the ones that get tried.
+		for i := range q {
+			q[i] -= float32(temperature * math.Log(s.Random.ExpFloat64()))
 		}
-		chosen = bits.TrailingZeros64(rest)
+		chosen = others.Best(q)
 	}
 
 	for i := range t.count {
-		earlier := &t.pending[(t.first+i)%lookahead]
+		earlier := t.at(i)
 		// The scale keeps Q-values near 1.
 		earlier.Reward += earlier.Discount * float32(reward*(1-discount))
 		earlier.Discount *= float32(discount)
 	}
 	// What follows a random action says nothing of the decisions before it, so they end here.
 	for t.count == lookahead || t.count > 0 && chosen != best {
-		done := t.pending[t.first]
-		done.Next, done.Allowed = state, open
-		s.Learn(done)
+		if done := t.at(0); done.kept {
+			done.Next, done.Allowed = state, open
+			s.Learn(done.Transition)
+		}
 		t.first, t.count = (t.first+1)%lookahead, t.count-1
 	}
-	latest := &t.pending[(t.first+t.count)%lookahead]
-	*latest = learner.Transition{State: append(latest.State[:0], state...), Action: chosen, Discount: 1}
+	latest := t.at(t.count)
+	latest.Transition = learner.Transition{State: append(latest.State[:0], state...), Action: chosen, Discount: 1}
+	latest.kept = !plain || chosen != hold || s.Random.Float64() < holdKept
 	t.count++
 	return chosen
 }
 
 var shrinks = func() (mask learner.Mask) {
 	for i, a := range actions {
-		if a.cores < 0 || a.ways < 0 {
+		if a.shrinks() {
 			mask |= 1 << i
 		}
 	}

@@ -1,0 +1,160 @@
+package dqn
+
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"tailor/policy"
+	"tailor/policy/learner"
+)
+
+func embeddedPolicy(t testing.TB) *Policy {
+	t.Helper()
+	m, err := Load("")
+	if err != nil {
+		t.Fatal(err)
+	}
+	return New(m)
+}
+
+func oneService(cpus int, exclusive bool, share policy.Share) *policy.Observation {
+	service := policy.Service{
+		Target: policy.Target{Percentile: 99, Latency: 10 * time.Millisecond}, Exclusive: exclusive,
+		Max: policy.Share{Cores: cpus}, Share: share,
+	}
+	if exclusive {
+		service.Min.Cores = 1
+	}
+	return &policy.Observation{Elapsed: Interval, Cores: cpus, Threads: 1, IdleClass: true, Services: []policy.Service{service}}
+}
+
+// serve fills in an interval of requests that cost 1 ms each.
+func serve(obs *policy.Observation, requests int, latency time.Duration) {
+	m := &obs.Services[0].Measurement
+	*m = policy.Measurement{CPU: float64(requests) * time.Millisecond.Seconds() / Interval.Seconds()}
+	for range requests {
+		m.Latency.Add(latency)
+	}
+}
+
+func step(p *Policy, obs *policy.Observation, next *policy.Allocation) {
+	next.Services = append(next.Services[:0], obs.Services[0].Share)
+	p.Decide(obs, next)
+	obs.Services[0].Share = next.Services[0]
+}
+
+func TestNamesAreDistinct(t *testing.T) {
+	names := Names()
+	all := slices.Sorted(slices.Values(append(names.Features, names.Actions...)))
+	if len(slices.Compact(slices.Clone(all))) != len(all) {
+		t.Errorf("a name is used twice: %v", all)
+	}
+}
+
+func TestAnyMeasurementGivesBoundedFeaturesAndALegalShare(t *testing.T) {
+	network := embeddedPolicy(t).network
+	rapid.Check(t, func(t *rapid.T) {
+		p, next := With(network), new(policy.Allocation)
+		obs := oneService(rapid.IntRange(1, 512).Draw(t, "cpus"), rapid.Bool().Draw(t, "exclusive"), policy.Share{Cores: 1})
+		obs.Threads, obs.Ways = rapid.IntRange(1, 2).Draw(t, "threads"), 12
+		service := &obs.Services[0]
+		service.Max.Ways = 11
+		for range 30 {
+			obs.Elapsed = time.Duration(rapid.Int64Range(0, int64(time.Minute)).Draw(t, "elapsed"))
+			serve(obs, rapid.IntRange(0, 50).Draw(t, "requests"), time.Duration(rapid.Int64Min(0).Draw(t, "latency")))
+			service.CPU, service.Wait = rapid.Float64Range(0, 512).Draw(t, "cpu"), rapid.Float64Range(0, 1e5).Draw(t, "wait")
+			service.InFlight = rapid.IntRange(0, 1e6).Draw(t, "in flight")
+			service.Overdue = rapid.IntRange(0, service.InFlight).Draw(t, "overdue")
+			step(p, obs, next)
+			if service.Clamp(service.Share) != service.Share {
+				t.Fatalf("%+v is outside %+v to %+v", service.Share, service.Min, service.Max)
+			}
+			for i, value := range p.state.values {
+				if !(math.Abs(float64(value)) <= 4) {
+					t.Fatalf("%s is %g", Names().Features[i], value)
+				}
+			}
+		}
+	})
+}
+
+// eager always prefers one action.
+type eager int
+
+func (e eager) QValues(q, _ []float32) {
+	clear(q)
+	q[e] = 1
+}
+
+func TestNoNetworkCanTakeFromBatchWhileASharedServiceIsFarFromTheTarget(t *testing.T) {
+	p, obs, next := With(eager(1)), oneService(8, false, policy.Share{}), new(policy.Allocation)
+	for range 100 {
+		serve(obs, 300, 2*time.Millisecond)
+		step(p, obs, next)
+	}
+	if got := obs.Services[0].Share; got != (policy.Share{}) {
+		t.Fatalf("it took %+v", got)
+	}
+	serve(obs, 300, 9*time.Millisecond)
+	if step(p, obs, next); obs.Services[0].Share.Cores != 1 {
+		t.Fatal("it could not grow near the target")
+	}
+}
+
+func TestNoNetworkCanShrinkAConfinedServiceBelowItsDemand(t *testing.T) {
+	shrink := slices.IndexFunc(actions[:], action.shrinks)
+	p, obs, next := With(eager(shrink)), oneService(8, true, policy.Share{Cores: 8}), new(policy.Allocation)
+	for range 200 {
+		serve(obs, 350, 2*time.Millisecond)
+		step(p, obs, next)
+	}
+	if got := obs.Services[0].Share.Cores; got != 4 {
+		t.Fatalf("%d cores for a demand of 3.5", got)
+	}
+}
+
+func TestTransitionsSumDiscountedRewards(t *testing.T) {
+	var learned []learner.Transition
+	study := Study{Random: rand.New(rand.NewPCG(1, 0)), Learn: func(done learner.Transition) {
+		done.State, done.Next = slices.Clone(done.State), slices.Clone(done.Next)
+		learned = append(learned, done)
+	}}
+	var path trail
+	for i := range 20 {
+		study.step(&path, []float32{float32(i)}, make([]float32, len(actions)), float64(i), learner.AllActions)
+	}
+	if len(learned) != 20-lookahead {
+		t.Fatalf("%d transitions from 20 steps", len(learned))
+	}
+	for i, got := range learned {
+		want := 0.0
+		for k := range lookahead {
+			want += (1 - discount) * math.Pow(discount, float64(k)) * float64(i+1+k)
+		}
+		if got.State[0] != float32(i) || got.Next[0] != float32(i+lookahead) ||
+			math.Abs(float64(got.Reward)-want) > 1e-5 || math.Abs(float64(got.Discount)-math.Pow(discount, lookahead)) > 1e-6 {
+			t.Errorf("transition %d is %+v, want reward %g", i, got, want)
+		}
+	}
+}
+
+func TestDecidingDoesNotAllocate(t *testing.T) {
+	p, obs, next := embeddedPolicy(t), oneService(8, true, policy.Share{Cores: 8}), new(policy.Allocation)
+	serve(obs, 300, 2*time.Millisecond)
+	if n := testing.AllocsPerRun(100, func() { step(p, obs, next) }); n != 0 {
+		t.Errorf("%g allocations", n)
+	}
+}
+
+func BenchmarkDecide(b *testing.B) {
+	p, obs, next := embeddedPolicy(b), oneService(8, true, policy.Share{Cores: 8}), new(policy.Allocation)
+	serve(obs, 300, 2*time.Millisecond)
+	for b.Loop() {
+		step(p, obs, next)
+	}
+}
