@@ -27,7 +27,7 @@ func (g *guest) script(flags []string, command string) string {
 	var script strings.Builder
 	fmt.Fprintf(&script, "#!/bin/sh\nexport TAILOR_TEST_ALL=1 TAILOR_GUEST=%s HOME=/root\nuname -srm\n", g.name)
 	for _, s := range g.suites {
-		args := append([]string{"-test.timeout=10m", "-test.run=" + s.run}, flags...)
+		args := append([]string{"-test.timeout=10m", "-test.run=" + s.run, "-test.parallel=2"}, flags...)
 		for i := range args {
 			args[i] = quote(args[i])
 		}

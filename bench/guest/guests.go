@@ -29,31 +29,43 @@ var smp = []string{
 	"-object", "memory-backend-ram,id=m1,size=1536M", "-numa", "node,memdev=m1,cpus=4-7",
 }
 
-var kernelSuites = []suite{
+// socketTests are those that lean most on the kernel's verifier and TCP stack.
+const socketTests = "EachRequestIsTimed|OlderThanTheProbe|WaitBeforeAccept|FullAcceptQueue|SlowReader|BacklogInTheSocket|" +
+	"ShutWindow|TLSHandshakes|StreamsAreTimedApart|Datagrams|InnermostProbe|AlarmNames|KernelBuckets"
+
+var smpSuites = []suite{
 	{"agent/topology", "Guest"},
+	{"agent/cgroup", ""},
+	{"bpf", "Guest|CPUTimeAgrees|WaitAgrees|EventsAreScaled|" + socketTests},
+	{"agent", "Guest|DamagedAndStale|WaysOfAKilledAgent"},
+	{"agent/doctor", "SelfTestPasses"},
 }
 
 var guests = []guest{
 	{
 		name: "6.1", arch: "amd64", kernel: "linux-image-cloud-amd64", tag: "guest_smp",
-		machine: smp, console: "ttyS0", suites: kernelSuites,
+		machine: smp, console: "ttyS0", suites: smpSuites,
 	},
 	{
 		name: "6.12", arch: "amd64", kernel: "linux-image-6.12-cloud-amd64", tag: "guest_smp",
-		machine: smp, console: "ttyS0", suites: kernelSuites,
+		machine: smp, console: "ttyS0", suites: smpSuites,
 	},
 	{
 		name: "arm64", arch: "arm64", kernel: "linux-image-cloud-arm64", tag: "guest_pmu",
 		// The emulated PMU counts instructions only while they drive the clock.
 		machine: []string{"qemu-system-aarch64", "-M", "virt", "-cpu", "cortex-a72", "-smp", "2", "-m", "2G", "-icount", "shift=2,sleep=off"},
 		console: "ttyAMA0",
-		suites:  []suite{{"agent/topology", "Discover"}},
+		suites: []suite{
+			{"bpf", "Guest|HardwareEvents|EachRequestIsTimed|StreamsAreTimedApart|KernelBuckets"},
+			{"agent/doctor", "SelfTestPasses"},
+			{"agent", "ControlPauseResume"},
+		},
 	},
 	{
 		name: "systemd", arch: "amd64", kernel: "linux-image-cloud-amd64", tag: "guest_systemd",
 		packages: []string{"systemd", "dbus"},
 		machine:  []string{"qemu-system-x86_64", "-cpu", "Nehalem", "-smp", "4", "-m", "2G"},
 		console:  "ttyS0",
-		suites:   []suite{{"agent/topology", "Discover"}},
+		suites:   []suite{{"agent/discovery", "Guest"}, {"agent", "Guest"}},
 	},
 }
