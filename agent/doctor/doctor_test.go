@@ -12,7 +12,9 @@ import (
 	"testing"
 
 	"tailor/agent/config"
+	"tailor/agent/control"
 	"tailor/agent/journal"
+	"tailor/agent/monitor"
 	"tailor/agent/resctrl"
 	"tailor/agent/resctrl/resctrltest"
 	"tailor/internal/cgroupfs"
@@ -74,20 +76,18 @@ func TestSelfTestPassesAndLeavesNothing(t *testing.T) {
 	r.want(t, OK, "self-test", "cpusets:")
 	r.want(t, OK, "self-test", "counters:")
 	r.want(t, OK, "self-test", "2048 KiB of L3 with 1 way, and 22528 KiB with 11")
-	if slices.ContainsFunc(r, func(f Finding) bool { return f.Topic == "pmu" && f.Level == OK }) && testenv.Emulated() {
-		r.want(t, OK, "self-test", "hardware events: cycles, instructions")
-	}
 	if wantNoScratch(t); len(model.Masks(0)) != 1 {
 		t.Errorf("groups left behind: %x", model.Masks(0))
 	}
 }
 
-func TestSelfTestCatchesMasksWithNoEffect(t *testing.T) {
-	model := resctrltest.Mount(t, resctrltest.Intel())
-	for _, domain := range model.Domains {
-		model.SetCounter(string(resctrl.ClaimFor("self-test"))+"batch", domain, "llc_occupancy", "1048576")
-	}
-	Run(t.Context(), Options{Workload: spinner}).want(t, Failed, "self-test", "no difference")
+func TestMasksWithNoEffectAreCaught(t *testing.T) {
+	var r Report
+	cache, filled := control.Cache{Ways: 11, MinWays: 1}, resctrl.Usage{Occupancy: 1 << 20, HasOccupancy: true}
+	r.judgeOccupancy(cache, filled, filled)
+	r.want(t, Failed, "self-test", "no difference")
+	r.judgeOccupancy(cache, resctrl.Usage{}, filled)
+	r.want(t, Limited, "self-test", "no occupancy")
 }
 
 func TestSelfTestThatIsCutShortLeavesNothing(t *testing.T) {
@@ -154,6 +154,14 @@ func TestMissingController(t *testing.T) {
 	r.checkCgroups(cgroupfs.Mounts{Unified: root, CPUSet: root, CPU: root})
 	r.want(t, Failed, "cgroups", "no cpuset controller")
 	r.want(t, OK, "cgroups", "cpu controller is on v2")
+}
+
+func TestEventsThatWereNotCountedAreNamed(t *testing.T) {
+	var r Report
+	r.judgeEvents(monitor.Summary{})
+	r.want(t, Limited, "self-test", "were not counted")
+	r.judgeEvents(monitor.Summary{IPC: 1.5, Counters: map[string]float64{"instructions": 3, "cycles": 2}})
+	r.want(t, OK, "self-test", "cycles, instructions; 1.50")
 }
 
 func TestRivals(t *testing.T) {

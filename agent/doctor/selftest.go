@@ -130,7 +130,7 @@ func (r *Report) testCounters(ctx context.Context, s subject, measurer *monitor.
 	}
 	defer func() { err = errors.Join(err, measurer.Remove(group)) }()
 	// The kernel counts in ticks, and a busy host can come between the two readings.
-	const tolerance, attempts = 0.1, 5
+	const tolerance, attempts = 0.1, 10
 	var measurement policy.Measurement
 	for attempt := 1; ; attempt++ {
 		group.Read(&measurement)

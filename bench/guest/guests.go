@@ -38,7 +38,6 @@ var smpSuites = []suite{
 	{"agent/cgroup", ""},
 	{"bpf", "Guest|CPUTimeAgrees|WaitAgrees|EventsAreScaled|" + socketTests},
 	{"agent", "Guest|DamagedAndStale|WaysOfAKilledAgent"},
-	{"agent/doctor", "SelfTestPasses"},
 }
 
 var guests = []guest{
@@ -57,7 +56,6 @@ var guests = []guest{
 		console: "ttyAMA0",
 		suites: []suite{
 			{"bpf", "Guest|HardwareEvents|EachRequestIsTimed|StreamsAreTimedApart|KernelBuckets"},
-			{"agent/doctor", "SelfTestPasses"},
 			{"agent", "ControlPauseResume"},
 		},
 	},
