@@ -187,7 +187,11 @@ func TestOtherWritersAreNoticedAndRepaired(t *testing.T) {
 	for name, meddle := range map[string]func(*resctrltest.Model) error{
 		"mask":    func(m *resctrltest.Model) error { return write(m, batchGroup+"/schemata", "L3CODE:2=ff") },
 		"removal": func(m *resctrltest.Model) error { return os.Remove(filepath.Join(m.Root, batchGroup)) },
-		"hotplug": func(m *resctrltest.Model) error { m.SetOnline(2, false); m.SetOnline(2, true); return nil },
+		"hotplug": func(m *resctrltest.Model) error {
+			m.SetOnline(2, false)
+			defer m.SetOnline(2, true)
+			return write(m, "schemata", "MB:0=100") // the domains that remain can still be written
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := resctrltest.Mount(t, shapes()["CDP"])
