@@ -6,7 +6,8 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Go's cache, which knows nothing of the kernel or of who ran them.
 TEST = go test -p 1 -count=1
 # Only the test binaries run as root, so that Go's caches stay the user's own.
-TEST_AS_ROOT = TAILOR_TEST_ALL=1 $(TEST) $(if $(SUDO),-exec 'sudo -E env PATH=$(PATH):/usr/sbin')
+TEST_AS_ROOT = TAILOR_TEST_ALL=1 $(TEST) $(if $(SUDO),\
+	-exec 'sudo env TAILOR_TEST_ALL=1 "PATH=$(PATH):/usr/sbin" "GOMODCACHE=$(shell go env GOMODCACHE)"')
 TAGS = guest,guest_smp,guest_pmu,guest_systemd
 
 .PHONY: build demo test test-all test-race packages lint generate check-generated clean
