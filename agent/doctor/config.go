@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"os"
 	"path/filepath"
 	"slices"
 
@@ -61,11 +62,11 @@ func (r *Report) checkVisibility(cfg *config.Config, mounts cgroupfs.Mounts) {
 		return
 	}
 	for i, s := range cfg.Services {
-		if names.Services[i] == "" || s.DPDKSocket != "" {
-			continue
-		}
 		spec := monitor.Spec{Dir: filepath.Join(mounts.Unified, names.Services[i]), Ports: s.Ports, IgnorePorts: s.IgnorePorts}
 		// A cgroup that is missing or cannot be read is reported by other checks.
+		if _, err := os.Stat(spec.Dir); err != nil || names.Services[i] == "" || s.DPDKSocket != "" {
+			continue
+		}
 		if why, err := spec.Unseen(); err == nil && why != "" {
 			r.add(Limited, "config", fmt.Sprintf("service %s: %s", s.Name, why),
 				"tailor sees the TCP and UDP sockets that were opened inside the cgroup: check its cgroup and ports")

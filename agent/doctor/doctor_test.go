@@ -126,6 +126,9 @@ listen: %s
 `, testenv.Child(t, top, "empty").Name, top.Name, stateDir, taken.Addr()))
 	r.want(t, Limited, "config", "service empty: no process runs in it")
 	r.want(t, Limited, "config", "nothing does not exist")
+	if strings.Contains(fmt.Sprint(r), "service mistyped") {
+		t.Errorf("a missing cgroup was also taken for an empty one: %+v", r)
+	}
 	r.want(t, Failed, "state", "tailor restore")
 	r.want(t, Limited, "metrics", "set listen")
 	r.want(t, Limited, "resctrl", "need 3 groups, and the CPU has 2 left")
