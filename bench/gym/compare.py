@@ -62,7 +62,8 @@ def main() -> None:
                 agent = build(name, env, seed, steps).learn(steps)
                 trained = len(env.infos)
                 for _ in range(args.test // STEP_SECONDS):
-                    env.step(int(agent.predict(env.state, deterministic=True)[0]))
+                    # PPO's policy is a distribution, and its likeliest action alone can be far worse.
+                    env.step(int(agent.predict(env.state, deterministic=name == "dqn")[0]))
                 print(f"{name} seed {seed}  training: {describe(env.infos[:trained])}", end="  ")
                 print(f"trained: {describe(env.infos[trained:])}", flush=True)
 
