@@ -13,8 +13,8 @@ type Traffic struct {
 	Latency  hist.Histogram // of the requests that were answered
 	InFlight int            // requests that have arrived and are unanswered, at the time of the read
 	Overdue  int            // those of InFlight that are older than the target
-	// Approximate means that over 1% of requests overlapped on their connection, so that they could
-	// not be timed one by one and Latency may be too low.
+	// Approximate means that over 1% of requests overlapped on their connection or shared a packet, so
+	// that they could not be timed one by one and Latency may be too low.
 	Approximate bool
 	// Overloaded means that, within the last second, an accept queue was full or a backlog of requests
 	// shut a receive window. Clients are queueing out of sight, so Latency is a lower bound.

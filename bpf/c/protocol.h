@@ -18,6 +18,7 @@ enum { CHANGE_CIPHER_SPEC = 20, ALERT, HANDSHAKE, APPLICATION_DATA };
 #define MAX_REPLICA_REPORT 160
 #define MAX_EXTENSIONS 32
 #define EXTENSION_ALPN 16
+#define LONGEST_BATCHED 256 // bytes of a request, for the next one in its packet to be found
 // What TLS adds to a message, with the usual ciphers.
 #define TLS13_OVERHEAD 22
 #define TLS12_OVERHEAD 29
@@ -46,6 +47,27 @@ __noinline int identify(struct __sk_buff *skb, const struct packet *packet)
 	if (starts_with(word, "PRI * HT") || starts_with_frames(skb, packet, false))
 		return HTTP2;
 	return OPAQUE;
+}
+
+// holds_batch reports whether a later line of a packet begins as the packet does, with the same verb or
+// with another array of Redis's. That is how several requests of a text protocol look.
+__noinline int holds_batch(struct __sk_buff *skb, const struct packet *packet)
+{
+	if (!packet)
+		return false;
+	__u64 head = first_bytes(skb, packet), window = 0;
+	bool array = starts_with(head, "*");
+	if (!array && (__u8)((head | 0x20) - 'a') > 'z' - 'a')
+		return false;
+	__u64 mask = array ? 0xffff : 0xffffffffff, wanted = (head << 8 | '\n') & mask;
+	for (__u32 offset = 0; offset <= LONGEST_BATCHED; offset += 4) {
+		if (!peek(skb, packet, packet->seq + offset, &window, sizeof(window)))
+			break;
+		for (int i = 0; i < 4; i++)
+			if ((window >> 8 * i & mask) == wanted)
+				return true;
+	}
+	return false;
 }
 
 // skip_vector steps over a TLS vector whose length takes one or two bytes.

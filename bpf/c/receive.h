@@ -9,6 +9,8 @@
 // This many small messages with no reply between them are separate requests.
 #define PIPELINE_DEPTH 3
 #define SMALL_MESSAGE 1024
+// Looking for a batch is slow, so few packets are tried, and not the first: many clients batch their login.
+#define BATCH_PERIOD 4
 
 // overlap takes data that came while earlier data is unanswered: more of one request, or another.
 static __noinline void overlap(struct socket_state *state, struct shard *shard, const struct packet *packet, __u32 read,
@@ -68,7 +70,11 @@ static __noinline bool inspect(struct __sk_buff *skb, struct socket_state *state
 		packet->seq = connection->handshake.next_record;
 		return true;
 	}
-	connection->requests_seen++;
+	if (++connection->requests_seen % BATCH_PERIOD == 0 && connection->protocol <= HTTP1 && holds_batch(skb, packet)) {
+		// A batch is timed as one request. Looking goes on for as long as batches keep coming.
+		count_event(shard, overlapped, 1);
+		connection->requests_seen = BATCH_PERIOD - 1;
+	}
 	if (connection->protocol != OPAQUE)
 		return true;
 	if (asks_for_tls(skb, packet))
