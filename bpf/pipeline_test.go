@@ -100,6 +100,7 @@ func TestRequestsThatShareAPacketAreApproximate(t *testing.T) {
 	const page = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
 	for packet, want := range map[string]bool{
 		get: false, get + set: true, page: false, page + page: true,
+		"*2\r\n$4\r\nKEYS\r\n$9\r\n*sessions\r\n": false, "*5\r\n$4\r\nXADD\r\n$1\r\ns\r\n$1\r\n*\r\n$1\r\nk\r\n$1\r\nv\r\n": false,
 		"get key\r\n": false, "get key\r\nget other\r\n": true, strings.Repeat("PING\r\n", 16): true,
 		"\x00\x00\x00\x00\n\x00\x00\x00\x00\x00\x00\x00\x00": false,
 	} {

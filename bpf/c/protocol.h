@@ -59,7 +59,8 @@ __noinline int holds_batch(struct __sk_buff *skb, const struct packet *packet)
 	bool array = starts_with(head, "*");
 	if (!array && (__u8)((head | 0x20) - 'a') > 'z' - 'a')
 		return false;
-	__u64 mask = array ? 0xffff : 0xffffffffff, wanted = (head << 8 | '\n') & mask;
+	// An array has a digit after its star, unlike the argument of XADD or KEYS.
+	__u64 mask = array ? 0xf0ffff : 0xffffffffff, wanted = (head << 8 | '\n') & mask;
 	for (__u32 offset = 0; offset <= LONGEST_BATCHED; offset += 4) {
 		if (!peek(skb, packet, packet->seq + offset, &window, sizeof(window)))
 			break;
