@@ -1,8 +1,12 @@
 package monitor
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"io/fs"
+	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
@@ -14,7 +18,7 @@ import (
 )
 
 // A service is stalled once requests have waited, and none has finished, for stallMedians times its
-// usual latency, within these bounds.
+// usual latency and for its target, within these bounds.
 const (
 	stallMedians  = 4
 	shortestStall = 90 * time.Millisecond
@@ -54,11 +58,22 @@ type Group struct {
 type attachment struct {
 	counter *bpf.Counter
 	probe   *bpf.Probe
+	witness *os.File // one of the cgroup's files
+}
+
+// removed reports whether the cgroup is gone, even if another has taken its path.
+func (a attachment) removed() bool {
+	var first [1]byte
+	_, err := unix.Pread(int(a.witness.Fd()), first[:], 0)
+	return errors.Is(err, unix.ENODEV)
 }
 
 func (a attachment) close() (err error) {
+	if a.witness != nil {
+		err = a.witness.Close()
+	}
 	if a.probe != nil {
-		err = a.probe.Close()
+		err = errors.Join(err, a.probe.Close())
 	}
 	if a.counter != nil {
 		err = errors.Join(err, a.counter.Close())
@@ -103,6 +118,13 @@ func (g *Group) attach() (a attachment, err error) {
 	if a.counter, err = g.monitor.counters.Track(g.spec.Dir); err != nil || g.spec.CountersOnly {
 		return a, err
 	}
+	// With os.Open, each use of the descriptor would cost a system call more.
+	path := filepath.Join(g.spec.Dir, "cgroup.max.depth")
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return a, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	a.witness = os.NewFile(uintptr(fd), path)
 	options := bpf.Options{Ceiling: g.spec.Ceiling, Ports: g.spec.Ports, IgnorePorts: g.spec.IgnorePorts}
 	if target := g.spec.Target; target.Latency > 0 {
 		options.Target, options.Percentile = target.Latency, target.Percentile
@@ -144,13 +166,14 @@ func (g *Group) Read(m *policy.Measurement) {
 	waiting := g.traffic.InFlight > 0
 	g.stale = g.measure(m)
 	m.Stale = g.stale != nil
-	stalled := g.stall(m, waiting, elapsed)
+	g.updateStuck(m, waiting, elapsed)
 	for _, t := range [...]*tally{&g.recent, &g.total} {
 		t.add(m, elapsed)
 		t.unrecorded += g.traffic.Unrecorded
 		t.aboveCeiling += g.traffic.AboveCeiling
 		t.sampled = t.sampled || g.traffic.Sampled
-		t.stalled = t.stalled || stalled
+		t.stuck = max(t.stuck, g.stuck)
+		t.gap = cmp.Or(g.stale, t.gap)
 	}
 
 	if m.Latency.Count() > 0 || m.InFlight > 0 || m.Packets > 0 {
@@ -160,14 +183,20 @@ func (g *Group) Read(m *policy.Measurement) {
 	}
 }
 
-// stall reports whether the service is stalled, given that requests were waiting when the interval began.
-func (g *Group) stall(m *policy.Measurement, waiting bool, elapsed time.Duration) bool {
+// updateStuck keeps the time for which nothing has finished, given whether requests were waiting when
+// the interval began.
+func (g *Group) updateStuck(m *policy.Measurement, waiting bool, elapsed time.Duration) {
 	if m.Stale || m.Latency.Count() > 0 || (!waiting || m.InFlight == 0) && g.stuck < lastingStall {
 		g.stuck = 0
-		return false
+	} else {
+		g.stuck += elapsed
 	}
-	g.stuck += elapsed
-	return g.stuck >= shortestStall && g.stuck >= min(stallMedians*g.total.latency.Percentile(50), longestStall)
+}
+
+// stallAfter is applied to a summary, not to each read, so that a slow service's first request is
+// judged by the latency that turns out to be usual.
+func (g *Group) stallAfter() time.Duration {
+	return min(max(stallMedians*g.total.latency.Percentile(50), g.spec.Target.Latency, shortestStall), longestStall)
 }
 
 // measure overwrites every field of m but Stale, and returns why they cannot be trusted, if so.
@@ -192,6 +221,10 @@ func (g *Group) measure(m *policy.Measurement) error {
 		m.Overdue = 0
 	}
 	m.Packets, m.Drops = t.Packets, t.Drops
+	// The upkeep takes up to a second to notice, and until then a restarted service would look idle.
+	if g.witness != nil && usage.CPU == 0 && g.removed() {
+		return errMissing
+	}
 	if g.poller == nil || g.problem != nil {
 		return g.problem
 	}
@@ -219,11 +252,13 @@ func (g *Group) Total() Summary {
 
 func (g *Group) summarise(t *tally, missing bool) Summary {
 	summary := t.summary()
-	summary.Service = g.spec.Name
-	if missing {
-		summary.State, summary.Reason = Missing, g.stale.Error()
-	} else {
-		summary.judge(g.spec.Target, g.view)
+	summary.Service, summary.Stalled = g.spec.Name, t.stuck >= g.stallAfter()
+	summary.judge(g.spec.Target, g.view)
+	switch {
+	case missing, t.gap != nil && summary.State == Idle:
+		summary.State, summary.Reason = Missing, cmp.Or(g.stale, t.gap).Error()
+	case t.gap != nil && summary.Reason == "":
+		summary.Reason = fmt.Sprint("part of the time is not measured: ", t.gap)
 	}
 	return summary
 }

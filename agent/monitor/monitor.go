@@ -3,7 +3,8 @@
 //
 // A Group follows a path, not a directory. While the cgroup is missing its measurements are stale, and
 // within a second of its return they resume. Read and ReadHost make no allocation and wait for no
-// slow work, which a goroutine does once a second. Every method is safe for concurrent use.
+// slow work, which a goroutine does once a second. Their only system call asks whether a service that
+// has used no CPU still exists. Every method is safe for concurrent use.
 package monitor
 
 import (

@@ -165,10 +165,31 @@ func TestAGroupFollowsItsPath(t *testing.T) {
 	}
 }
 
+func TestARecreatedCgroupIsNeverIdle(t *testing.T) {
+	m, parent := open(t), testenv.Scratch(t)
+	group := testenv.Child(t, parent, "service")
+	g := add(t, m, Spec{Dir: group.Dir()})
+	m.changing.Lock() // holds off the upkeep
+	defer m.changing.Unlock()
+	must(t, group.Remove())
+	startServer(t, testenv.Child(t, parent, "service"), "tcp").ask(t, 5, 0)
+	var got policy.Measurement
+	if g.Read(&got); !got.Stale {
+		t.Errorf("its successor's requests are missed, and the total is %+v", g.Total())
+	}
+
+	must(t, g.follow())
+	g.Read(&got)
+	if summary := g.Summary(); got.Stale || summary.State == Idle || summary.Reason == "" {
+		t.Errorf("stale is %v, and a summary that covers the gap is %+v", got.Stale, summary)
+	}
+}
+
 func TestAStoppedServerIsStalled(t *testing.T) {
 	m, group := open(t), testenv.Scratch(t)
 	g := add(t, m, Spec{Dir: group.Dir()})
 	s := startServer(t, group, "tcp")
+	s.ask(t, 50, 0)
 	must(t, s.process.Signal(syscall.SIGSTOP))
 	var status syscall.WaitStatus
 	_, err := syscall.Wait4(s.process.Pid, &status, syscall.WUNTRACED, nil)
@@ -177,7 +198,7 @@ func TestAStoppedServerIsStalled(t *testing.T) {
 	must(t, err)
 
 	await(t, g, "the request", func(m *policy.Measurement, _ Summary) bool { return m.InFlight == 1 })
-	time.Sleep(100 * time.Millisecond)
+	time.Sleep(max(100*time.Millisecond, 2*g.stallAfter()-shortestStall)) // longer only on a very slow machine
 	g.Read(new(policy.Measurement))
 	if summary := g.Summary(); summary.State != Stalled {
 		t.Errorf("one interval later the summary is %+v", summary)

@@ -95,6 +95,7 @@ func Sum(groups []*Group) Total {
 	}
 	total.Summary = all.summary()
 	total.State = worstFirst[worst]
+	total.Stalled = total.State == Stalled
 	return total
 }
 

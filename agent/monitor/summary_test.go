@@ -54,15 +54,38 @@ func TestAnEventThatIsSometimesAbsentKeepsItsRatio(t *testing.T) {
 
 func TestOnlyAReplyEndsALastingStall(t *testing.T) {
 	var g Group
+	stuck := func(m *policy.Measurement, waiting bool, elapsed time.Duration) bool {
+		g.updateStuck(m, waiting, elapsed)
+		return g.stuck > 0
+	}
 	waiting, gone := policy.Measurement{InFlight: 1}, policy.Measurement{}
-	if !g.stall(&waiting, true, time.Second) || g.stall(&gone, true, time.Second) {
+	if !stuck(&waiting, true, time.Second) || stuck(&gone, true, time.Second) {
 		t.Error("a short stall should last as long as its request")
 	}
-	if !g.stall(&waiting, true, lastingStall) || !g.stall(&gone, true, time.Second) {
+	if !stuck(&waiting, true, lastingStall) || !stuck(&gone, true, time.Second) {
 		t.Error("a lasting stall should outlive its request")
 	}
 	gone.Latency.Add(time.Millisecond)
-	if g.stall(&gone, false, time.Second) {
+	if stuck(&gone, false, time.Second) {
 		t.Error("a reply should end it")
+	}
+}
+
+func TestASlowServiceIsNotStalled(t *testing.T) {
+	const ms = time.Millisecond
+	for _, c := range []struct {
+		stuck, usual, target time.Duration
+		want                 bool
+	}{
+		{100 * ms, ms, 0, true},
+		{300 * ms, 300 * ms, 0, false},
+		{300 * ms, ms, 500 * ms, false},
+		{time.Second, time.Second, time.Minute, true},
+	} {
+		g := Group{spec: Spec{Target: policy.Target{Percentile: 99, Latency: c.target}}, total: tally{stuck: c.stuck}}
+		g.total.latency.Add(c.usual)
+		if got := g.Total(); got.Stalled != c.want || (got.State == Stalled) != c.want {
+			t.Errorf("%+v gives %+v", c, got)
+		}
 	}
 }

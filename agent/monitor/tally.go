@@ -19,7 +19,10 @@ type tally struct {
 	cpu, wait         float64 // seconds
 	events            [pmu.Events]eventTally
 
-	stalled, overloaded, approximate, sampled bool
+	stuck time.Duration // the longest for which requests waited and none finished
+	gap   error         // why the last stale interval was stale
+
+	overloaded, approximate, sampled bool
 }
 
 // eventTally keeps the CPU time that a count covers, since an event can be absent for a while.
@@ -64,12 +67,11 @@ func (t *tally) include(other *tally) {
 		t.events[event].cpu += counted.cpu
 	}
 	t.sampled = t.sampled || other.sampled
-	t.stalled = t.stalled || other.stalled
 	t.overloaded = t.overloaded || other.overloaded
 	t.approximate = t.approximate || other.approximate
 }
 
-// summary fills in all but the service, its state and the reason.
+// summary fills in all but the service, its state, the reason and whether it stalled.
 func (t *tally) summary() Summary {
 	latency := t.latency
 	micros := func(p float64) float64 { return float64(latency.Percentile(p)) / float64(time.Microsecond) }
@@ -77,7 +79,7 @@ func (t *tally) summary() Summary {
 		Time: time.Now(), Seconds: t.elapsed.Seconds(), Latency: &latency,
 		Requests: latency.Count(), P50: micros(50), P90: micros(90), P99: micros(99), P999: micros(99.9),
 		InFlight: t.inFlight, Overdue: t.overdue, Unrecorded: t.unrecorded, Packets: t.packets, Drops: t.drops,
-		Stalled: t.stalled, LowerBound: t.overloaded, Approximate: t.approximate, Sampled: t.sampled, AboveCeiling: t.aboveCeiling,
+		LowerBound: t.overloaded, Approximate: t.approximate, Sampled: t.sampled, AboveCeiling: t.aboveCeiling,
 	}
 	if t.measured == 0 {
 		return s

@@ -116,7 +116,7 @@ func (v *tableView) total(total monitor.Total) error {
 	if summaries == nil {
 		summaries = []monitor.Summary{total.Summary}
 	}
-	title := fmt.Sprintf("%d requests in %.1f s; STATE is the worst that was seen", total.Requests, total.Seconds)
+	title := fmt.Sprintf("%d requests in %.1f s; STATE covers all that time", total.Requests, total.Seconds)
 	return v.print(slices.Concat([]string{"", title}, v.table("", summaries), notes(summaries),
 		v.histograms(summaries, len(summaries)*histogramRows)))
 }
