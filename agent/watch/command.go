@@ -22,6 +22,17 @@ import (
 // grace is how long a command has to save its work between SIGTERM and SIGKILL.
 const grace = 30 * time.Second
 
+// janitorScript waits for its input to close, as it does when tailor is killed, and then ends the cgroup
+// $1, with $2 seconds of grace. A parent-death signal would miss a daemon, and leave the cgroup.
+const janitorScript = `read -r _
+kill $(cat "$1/cgroup.procs")
+waited=0
+while [ -d "$1" ] && ! find "$1" -depth -type d -exec rmdir {} + && [ $waited -lt $(($2 * 2)) ]; do
+	[ $waited -lt "$2" ] || echo 1 >"$1/cgroup.kill"
+	sleep 1
+	waited=$((waited + 1))
+done`
+
 // Command starts a program and watches it until ctx ends or its last process does, so that it may
 // daemonise. The total is valid if IsTotal is set, even with an error, which may be the program's own.
 func (w *Watcher) Command(ctx context.Context, argv []string, output io.Writer) (total monitor.Total, err error) {
@@ -32,6 +43,11 @@ func (w *Watcher) Command(ctx context.Context, argv []string, output io.Writer) 
 	if err != nil {
 		return total, err
 	}
+	dismiss, err := startJanitor(scratch)
+	if err != nil {
+		return total, errors.Join(err, scratch.Remove())
+	}
+	defer dismiss()
 	defer func() { err = errors.Join(err, scratch.Remove()) }()
 	spec := w.spec(scratch.Name)
 	spec.Name = filepath.Base(argv[0])
@@ -85,6 +101,21 @@ func (w *Watcher) makeCgroup() (*cgroupfs.Scratch, error) {
 		return nil, errors.Join(err, scratch.Remove())
 	}
 	return scratch, nil
+}
+
+func startJanitor(scratch *cgroupfs.Scratch) (dismiss func(), err error) {
+	janitor := exec.Command("/bin/sh", "-c", janitorScript, "janitor", scratch.Dir(), fmt.Sprint(grace.Seconds()))
+	janitor.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // out of reach of a signal to our process group
+	if _, err := janitor.StdinPipe(); err != nil {
+		return nil, err
+	}
+	if err := janitor.Start(); err != nil {
+		return nil, err
+	}
+	return func() {
+		_ = janitor.Process.Kill() // it may have been killed already
+		_ = janitor.Wait()
+	}, nil
 }
 
 func populated(scratch *cgroupfs.Scratch) bool {

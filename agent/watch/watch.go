@@ -5,6 +5,7 @@ package watch
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"path/filepath"
@@ -109,6 +110,9 @@ func (w *Watcher) Survey(ctx context.Context, under string, warn func(error)) ([
 			continue
 		}
 		groups, servers = append(groups, g), append(servers, Server{Ports: ports[name]})
+	}
+	if len(ports) > 0 && len(groups) == 0 {
+		return nil, monitor.Total{}, errors.New("none of the cgroups that listen on TCP can be measured")
 	}
 	// Each is measured over the same time, however long the others took to attach.
 	var scratch policy.Measurement

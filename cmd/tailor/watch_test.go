@@ -1,7 +1,9 @@
 package main
 
 import (
+	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -116,6 +118,34 @@ func TestWatchACommandUntilInterrupted(t *testing.T) {
 	}
 }
 
+func TestKillingWatchEndsItsCommand(t *testing.T) {
+	group := testenv.Scratch(t)
+	const daemon = `(trap 'echo terminated; exit' TERM; echo ready; while :; do sleep 0.1; done) 2>/dev/null &`
+	watch := group.Command(t.Context(), testenv.Build(t, "tailor/cmd/tailor"), "watch", "--", "sh", "-c", daemon)
+	output, err := watch.StderrPipe()
+	if err := cmp.Or(err, watch.Start()); err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = watch.Wait() }() // it is killed
+	defer time.AfterFunc(2*time.Minute, func() { output.Close() }).Stop()
+	lines := bufio.NewScanner(output)
+	for _, want := range []string{"ready", "terminated"} {
+		if lines.Scan(); lines.Text() != want {
+			t.Errorf("the command says %q, want %q", lines.Text(), want)
+		}
+		_ = watch.Process.Kill() // the second time it has ended
+	}
+	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(10 * time.Millisecond) {
+		left, _ := filepath.Glob(filepath.Join(group.Dir(), "tailor-watch-*"))
+		if len(left) == 0 {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("%s is left", left)
+		}
+	}
+}
+
 func TestWatchReportsACommandsFailureAfterItsTotal(t *testing.T) {
 	testenv.Root(t)
 	if _, status := watchJSON(t, nil, "--", "sh", "-c", "echo not JSON; exit 3"); status == 0 {
@@ -149,6 +179,11 @@ func TestWatchListsServersBusiestFirst(t *testing.T) {
 	objects, _ = watchJSON(t, nil, "--for", "1s", "--ignore-port", fmt.Sprint(ports["b-busy"]), parent.Name+"/b-busy", parent.Dir()+"/a-quiet")
 	if total := objects[len(objects)-1]; total.Requests != 0 || len(total.Services) != 2 || total.Seconds < 0.9 {
 		t.Errorf("with the busy port left out, the total is %+v", total)
+	}
+	var stdout bytes.Buffer
+	tooManyPorts := strings.Repeat("1,", 16) + "1"
+	if status := execute(t.Context(), []string{"watch", "--under", parent.Name, "--port", tooManyPorts}, &stdout, io.Discard); status == 0 {
+		t.Errorf("servers that cannot be measured pass for none: %s", &stdout)
 	}
 }
 
