@@ -59,12 +59,12 @@ type attachment struct {
 	counter *bpf.Counter
 	probe   *bpf.Probe
 	witness *os.File // one of the cgroup's files
+	scratch [1]byte
 }
 
 // removed reports whether the cgroup is gone, even if another has taken its path.
-func (a attachment) removed() bool {
-	var first [1]byte
-	_, err := unix.Pread(int(a.witness.Fd()), first[:], 0)
+func (a *attachment) removed() bool {
+	_, err := unix.Pread(int(a.witness.Fd()), a.scratch[:], 0)
 	return errors.Is(err, unix.ENODEV)
 }
 
