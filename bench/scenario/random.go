@@ -60,6 +60,7 @@ func Random(family Family, seed uint64, leastCPUs int, duration time.Duration) *
 		s.Host.StealFor = times(s.Services[0].SLO.Latency, d.scale(0.05, 1.5))
 		s.Host.StealEvery = max(s.Host.StealEvery, 100*s.Host.StealFor)
 	}
+	s.Host.Wakeup = min(d.span(time.Microsecond, 100*time.Microsecond), s.Services[0].Work.CPU/2)
 	return s
 }
 

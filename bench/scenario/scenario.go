@@ -49,6 +49,8 @@ type Host struct {
 	// Steal stops the whole machine now and then, as a hypervisor does.
 	StealEvery time.Duration `mapstructure:"steal_every"`
 	StealFor   time.Duration `mapstructure:"steal_for"`
+	// Wakeup is the run-queue wait that is measured for each request even on a free CPU.
+	Wakeup time.Duration `mapstructure:"wakeup"`
 	// Noise is the relative error of each interval's CPU measurements.
 	Noise float64 `mapstructure:"noise"`
 }

@@ -68,7 +68,7 @@ func TestRandomScenariosAreValidAndStayWithinTheirLoad(t *testing.T) {
 func TestTracesAsPeopleSaveThem(t *testing.T) {
 	want := Trace{{100, time.Second}, {250.5, 2 * time.Second}}
 	for _, text := range []string{
-		"100\n250.5", "100\r\n250.5\r\n\r\n", "100\r250.5\r", "# load\n\n 100 # quiet\n2.505e2\n", "rps\n100\n250.5\n",
+		"100\n250.5", "100\r\n250.5\r\n\r\n", "100\r250.5\r", "# load\n\n 100 # quiet\n2.505e2\n", "Monday, web\n\nrps\n100\n250.5\n",
 		"rate,seconds\n100,1\n250.5, 1\n", "\"rate\";\"seconds\"\n\"100\";\"1\"\n250.5;1;\n;;\n", "100\t1\n250.5\t1\n",
 	} {
 		if got, err := parseTrace(text); err != nil || !slices.Equal(got, want) {
@@ -76,16 +76,19 @@ func TestTracesAsPeopleSaveThem(t *testing.T) {
 		}
 	}
 	for text, want := range map[string]string{
-		"":                  "no rate",
-		"0\n0\n":            "no rate",
-		"100\n-5\n":         "line 2",
-		"100\nNaN\n":        "line 2",
-		"100\nfast\n":       "line 2",
-		"900\n1,200\n":      "comma",
-		"rate\n1,200\n":     "comma",
-		"1,5;2\n":           "1,5",
-		"100,0\n":           "must last",
-		"time,rps\n1,100\n": "first column",
+		"":                     "no rate",
+		"0\n0\n":               "no rate",
+		"100\n-5\n":            "line 2",
+		"100\nNaN\n":           "line 2",
+		"100\nfast\n":          "line 2",
+		"900\n1,200\n":         "comma",
+		"rate\n1,200\n":        "comma",
+		"1,5;2\n":              "1,5",
+		"100\n#DIV/0!\n":       "line 2",
+		"#N/A\n100\n":          "line 1",
+		"rate,seconds\n100,\n": "line 2",
+		"100,0\n":              "must last",
+		"time,rps\n1,100\n":    "first column",
 	} {
 		if _, err := parseTrace(text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: %v, want a mention of %q", text, err, want)

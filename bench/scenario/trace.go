@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -19,7 +21,7 @@ const MaxTraceSize = 16 << 20
 type Trace []Segment
 
 // ReadTrace reads a file with a rate on each line, for one second each, or with rate,seconds pairs.
-// Blank lines, # comments and one header row are passed over.
+// Blank lines, # comments and headings are passed over.
 func ReadTrace(path string) (Trace, error) {
 	text, err := textfile.Read(path, MaxTraceSize)
 	if err != nil {
@@ -37,12 +39,14 @@ func parseTrace(text string) (Trace, error) {
 	var header []string
 	columns := 0
 	for i, line := range strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), "\n") {
-		line, _, _ = strings.Cut(line, "#")
+		if !spreadsheetError.MatchString(line) {
+			line, _, _ = strings.Cut(line, "#")
+		}
 		cells := splitCells(line)
 		if len(cells) == 0 {
 			continue
 		}
-		if trace == nil && header == nil && !strings.ContainsAny(cells[0][:1], "0123456789+-.") && !isNumber(cells[0]) {
+		if trace == nil && isHeading(cells) {
 			header = cells
 			if err := checkHeader(header); err != nil {
 				return nil, fmt.Errorf("line %d: %w", i+1, err)
@@ -92,9 +96,15 @@ func splitCells(line string) []string {
 	return cells
 }
 
-func isNumber(cell string) bool {
-	_, err := strconv.ParseFloat(cell, 64)
-	return err == nil
+// spreadsheetError is a failed formula, such as #N/A or #DIV/0!, which must not pass for a comment.
+var spreadsheetError = regexp.MustCompile(`(^|[,;\t"])#(N/A|[A-Z/0]+[!?])`)
+
+// isHeading reports whether a row is all words, as a title or the names of the columns are.
+func isHeading(cells []string) bool {
+	return !slices.ContainsFunc(cells, func(cell string) bool {
+		_, err := strconv.ParseFloat(cell, 64)
+		return err == nil || cell != "" && strings.ContainsAny(cell[:1], "0123456789#")
+	})
 }
 
 // checkHeader catches the common export that has the time first, which would otherwise read as rates.
@@ -109,7 +119,7 @@ func checkHeader(header []string) error {
 }
 
 func parseRow(cells []string, columns int, header []string) (rate float64, length time.Duration, err error) {
-	if len(cells) > 2 || len(cells) != columns || header != nil && len(cells) > len(header) {
+	if len(cells) > 2 || len(cells) != columns || header != nil && len(cells) != len(header) {
 		return 0, 0, errors.New("write a rate on every line, or rate,seconds on every line, with no comma inside a number")
 	}
 	numbers := [2]float64{0, 1}

@@ -137,7 +137,7 @@ func (h *host) Observe(obs *policy.Observation) error {
 	}
 	for i := range h.tenants {
 		t, m := &h.tenants[i], &obs.Services[i].Measurement
-		m.CPU, m.Wait = h.measured(t.cpu/span), t.wait/span
+		m.CPU, m.Wait = h.measured(t.cpu/span), (t.wait+float64(t.arrived)*float64(h.scenario.Host.Wakeup))/span
 		t.reportTraffic(m)
 		if m.Counters = (pmu.Counts{}); h.scenario.Host.PMU && t.actual > 0 {
 			h.reportCounters(t, &m.Counters)

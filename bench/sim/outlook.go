@@ -181,4 +181,3 @@ func stratify(costs []float32) (strata []stratum, variance float64) {
 	}
 	return strata, variance - mean*mean
 }
-

@@ -27,24 +27,24 @@ import (
 )
 
 // DefaultRounds is the length of the training that made the embedded model.
-const DefaultRounds = 2000
+const DefaultRounds = 3000
 
-var (
-	episodesPerRound                = 12
-	episodeRequests                 = 60000.0
-	shortestEpisode, longestEpisode = 30 * time.Second, 120 * time.Second
-	updatesPerRound                 = 96
-	batchSize                       = 256
-	replaySize                      = 1 << 20
+const (
+	episodesPerRound = 12
+	// An episode lasts for about episodeRequests, within limits.
+	episodeRequests                 = 60000
+	shortestEpisode, longestEpisode = 30 * time.Second, 2 * time.Minute
+
+	updatesPerRound = 96
+	batchSize       = 256
+	replaySize      = 1 << 20
 	// fillRounds are played before any learning, also after a resume, since the replay memory is not saved.
 	fillRounds = 20
 
-	highestRate, lowestRate = 6e-4, 1e-5
+	highestRate, lowestRate = 1e-3, 1e-5
 	// averaging is how far the saved network moves towards the learning one in a round. The average is
 	// much steadier than any single one of its terms.
-	averaging    float32 = 0.02
-	hidden               = []int{128, 128}
-	huber, alpha         = 0.0, 0.4
+	averaging = 0.02
 )
 
 // trainingSeeds marks the seeds of training scenarios, so that they are never those of a benchmark.
@@ -99,15 +99,15 @@ func Run(ctx context.Context, options Options) (*model.Model, error) {
 
 func newTrainer(options Options) (*trainer, error) {
 	names := dqn.Names()
-	shape := nn.Shape{Inputs: len(names.Features), Hidden: hidden, Actions: len(names.Actions), Dueling: true}
+	shape := nn.Shape{Inputs: len(names.Features), Hidden: []int{128, 128}, Actions: len(names.Actions), Dueling: true}
 	if options.Start != nil {
 		shape = options.Start.Float.Shape
 	}
 	l, err := learner.New(learner.Config{
-		Shape: shape, Seed: options.Seed, LearningRate: highestRate, BatchSize: batchSize, MaxGradient: 10, Huber: huber,
+		Shape: shape, Seed: options.Seed, LearningRate: highestRate, BatchSize: batchSize, MaxGradient: 10,
 		TargetEvery: updatesPerRound, ReplaySize: replaySize,
-		// Rare, costly misses are what matters, so the bias of preferring them is undone in full.
-		Alpha: alpha, Beta: 1,
+		// The policy needs true means, so the bias of preferring surprises is undone in full.
+		Alpha: 0.4, Beta: 1,
 	})
 	if err != nil {
 		return nil, err
@@ -155,15 +155,15 @@ func (t *trainer) playAndLearn(ctx context.Context, filled int) (Progress, error
 			if err != nil {
 				return err
 			}
-			progress.QoS += result.QoS / float64(episodesPerRound)
-			progress.Batch += result.Batch / float64(episodesPerRound)
+			progress.QoS += result.QoS / episodesPerRound
+			progress.Batch += result.Batch / episodesPerRound
 		}
 		return nil
 	})
 	if filled >= fillRounds {
 		t.learner.SetLearningRate(lowestRate + (highestRate-lowestRate)*(1+math.Cos(math.Pi*done))/2)
 		for range updatesPerRound {
-			progress.Error += t.learner.Step() / float64(updatesPerRound)
+			progress.Error += t.learner.Step() / updatesPerRound
 		}
 		t.round++
 		t.average.Approach(t.learner.Network(), max(averaging, 10/float32(t.round+9)))

@@ -9,7 +9,7 @@ import (
 	"tailor/policy/learner"
 )
 
-var (
+const (
 	// A share can grow at any step but shrink only once in shrinkPeriod, and not for restAfterGrowth after
 	// it grew. That bounds churn, and makes each shrink worth enough for the network to tell it from noise.
 	shrinkPeriod    = 500 * time.Millisecond

@@ -60,9 +60,10 @@ func (h *history) describeSetting(s *state, obs *policy.Observation, service *po
 	s.put("packets", flag(service.Target.MaxLoss > 0))
 	s.put("unseen", h.unseen)
 	s.put("budget", math.Log10(service.Target.Budget()*100))
-	s.put("breaking_point", math.Log(h.breakingPoint(service))/2-1)
-	s.put("requests_pooled", math.Log10(1+h.slow[sumFinished])-2.5)
-	s.put("requests_since_change", math.Log10(1+h.settled[sumFinished])-2.5)
+	// Counts are capped where more adds no certainty, so that a very busy service is nothing new.
+	s.put("breaking_point", math.Log(min(h.breakingPoint(service), 200))/2-1)
+	s.put("requests_pooled", math.Log10(1+min(h.slow[sumFinished], 8000))-2.5)
+	s.put("requests_since_change", math.Log10(1+min(h.settled[sumFinished], 20000))-2.5)
 	s.put("time_since_change", min(math.Log1p(h.sinceChange.Seconds()), 3)-1)
 	s.put("rest_left", max(1-float64(h.sinceGrowth)/float64(restAfterGrowth), 0))
 }
@@ -86,7 +87,7 @@ func (h *history) describeLoad(s *state, obs *policy.Observation, service *polic
 	s.put("margin_one_less", margin(held-float64(obs.Threads), fast))
 	s.put("trend", 4*logRatio(fast+0.02, slow+0.02))
 	expected := h.slow.perSecond(sumArrivals) * h.now[sumSeconds]
-	s.put("surprise", squash((h.now[sumArrivals]-expected)/math.Sqrt(expected+1))/2)
+	s.put("surprise", squash((h.now[sumArrivals]-expected)/math.Sqrt(1+expected+expected*expected/1000))/2)
 	s.put("volatility", 5*h.volatility)
 	s.put("backlog", math.Log1p(h.backlog/usable))
 	s.put("overdue", math.Log1p(h.overdue/h.breakingPoint(service)*4))

@@ -16,9 +16,10 @@ type Outlook struct {
 }
 
 // Costs are in units of keeping from batch, for one step, as many spare CPUs as the service typically needs.
-var (
+const (
 	// Risk costs riskCost for each unit while it is below seriousRisk, and less and less beyond.
-	riskCost, seriousRisk  = 11.0, 0.2
+	riskCost, seriousRisk = 11.0, 0.2
+	// Where a miss is certain, these still tell better from worse.
 	excessCost             = 0.4
 	backlogCost            = 0.7
 	changeCost, growthCost = 0.1, 0.6
@@ -26,7 +27,9 @@ var (
 
 // reward judges the interval that the history has just taken in.
 func (h *history) reward(obs *policy.Observation, service *policy.Service, outlook Outlook) float64 {
-	cost := (outlook.BatchLoss - outlook.Demand) / (outlook.Demand/4 + 2*spread(outlook.Demand))
+	// The CPU that batch overlaps at its floor is not batch's, however little the service uses it.
+	loss := max(outlook.BatchLoss, float64(min(obs.WholeCores(service.Share.Cores), service.Max.Cores)))
+	cost := (loss - outlook.Demand) / (outlook.Demand/4 + 2*spread(outlook.Demand))
 	if math.Abs(cost) > 3 {
 		// A small service on a huge host must not drown out the rest.
 		cost = math.Copysign(3+math.Log(math.Abs(cost)-2), cost)

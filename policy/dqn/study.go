@@ -7,17 +7,16 @@ import (
 	"tailor/policy/learner"
 )
 
-var (
+const (
 	// discount looks about a second ahead.
 	discount = 0.9
 	// temperature is the gap in Q-values over which an action becomes e times less likely to be tried.
 	temperature = 0.2
 	// Most steps can only hold or grow, and are much alike. They are explored and kept more rarely.
 	plainCuriosity, holdKept = 0.1, 0.15
+	// lookahead is how many steps of real reward a transition sums before it trusts the network.
+	lookahead = 5
 )
-
-// lookahead is how many steps of real reward a transition sums before it trusts the network.
-const lookahead = 5
 
 // Study makes a policy try other actions than its best now and then, and turns what follows into
 // transitions to learn from.
@@ -67,7 +66,7 @@ func (s *Study) step(t *trail, state, q []float32, reward float64, open learner.
 		earlier := t.at(i)
 		// The scale keeps Q-values near 1.
 		earlier.Reward += earlier.Discount * float32(reward*(1-discount))
-		earlier.Discount *= float32(discount)
+		earlier.Discount *= discount
 	}
 	// What follows a random action says nothing of the decisions before it, so they end here.
 	for t.count == lookahead || t.count > 0 && chosen != best {
