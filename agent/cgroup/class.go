@@ -201,7 +201,7 @@ func (m *Manager) refreshClass(name string, c *class) error {
 	}
 	overwritten, err := c.refresh()
 	m.unsaved = m.unsaved || len(overwritten) > 0
-	m.dispute(name, &c.truce, overwritten)
+	m.dispute(name, &c.truce, len(overwritten) > 0, overwritten)
 	return err
 }
 

@@ -40,8 +40,9 @@ type Overwrite struct {
 	Owner       string // who most likely wrote it
 }
 
-func (m *Manager) dispute(name string, t *truce, overwritten []*knob) {
-	t.update(m.now(), len(overwritten) > 0)
+// dispute reports the overwritten files of a cgroup. contested says that tailor would now undo a write.
+func (m *Manager) dispute(name string, t *truce, contested bool, overwritten []*knob) {
+	t.update(m.now(), contested)
 	for _, k := range overwritten {
 		m.report.Overwrites = append(m.report.Overwrites, Overwrite{k.path, k.value(), owner(name)})
 	}

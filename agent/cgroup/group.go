@@ -29,10 +29,14 @@ type Group struct {
 }
 
 // SetCPUs confines the group to those of cpus that it is allowed. If there is none, it keeps one of
-// its own. SetCPUs does nothing to a group that is not Movable or that another writer is disputing.
+// its own. A group that is not Movable is left alone, and one that is disputed gets what its owner wrote.
 func (g *Group) SetCPUs(cpus topology.CPUSet) error {
-	if g.top == nil || g.truce.active {
+	switch {
+	case g.top == nil:
 		return nil
+	case g.truce.active:
+		// On v1 the owner's write did not reach the descendants, which must not stay narrow meanwhile.
+		return g.top.move(g.top.cpus)
 	}
 	if cpus = cpus.Intersect(g.Allowed); cpus.Empty() {
 		for cpu := range g.Allowed.All() {
@@ -158,7 +162,8 @@ func (m *Manager) refreshGroup(g *Group) error {
 	g.joined = g.joined && !g.top.cpus.Empty()
 	g.lent, g.Allowed = g.lent[:0], g.top.within(parent)
 	m.unsaved = m.unsaved || pass.changed
-	m.dispute(g.name, &g.truce, pass.overwritten)
+	// A list within the one that tailor gave the top needs no repair, so there is nothing to fight over.
+	m.dispute(g.name, &g.truce, overwritten, pass.overwritten)
 	return err
 }
 
