@@ -240,22 +240,6 @@ func TestTheIdleClassGoesWhereTheBranchesPart(t *testing.T) {
 	r.wantFile(r.weightFile(job), r.weightRules().standard)
 }
 
-func TestTheKubeletCanStillWriteWeights(t *testing.T) {
-	r := newRig(t)
-	pods := testenv.Child(t, r.top, "kubepods-besteffort.slice")
-	r.layout.Batch = []string{pods.Name}
-	if r.sync().IdleClass {
-		t.Error("the idle class is reported")
-	}
-	r.must(r.SetYield(true))
-	r.write(r.weightFile(pods), "300")
-	if got := r.sync().Overwrites; len(got) != 1 || got[0].Owner != kubelet {
-		t.Errorf("noticed %v", got)
-	}
-	r.must(errors.Join(r.SetYield(true), r.Release()))
-	r.wantFile(r.weightFile(pods), "300")
-}
-
 func TestAnOwnersIdleClassIsLeftAlone(t *testing.T) {
 	r := newRig(t)
 	r.write(r.batch.CPUFile("cpu.idle"), "1")

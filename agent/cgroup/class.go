@@ -136,8 +136,8 @@ func (m *Manager) chooseClasses(services, batch []string, tolerated bool) (level
 				m.problem(name, "cannot use the idle class, because "+level+" holds other work too; it gets the lowest weight",
 					"move it to a top-level group such as batch.slice")
 				level, idle = name, false
-			case idle && owner(level) == kubelet && !m.alreadyIdle(level):
-				m.problem(name, "cannot use the idle class, which makes the kubelet's writes fail; it gets the lowest weight",
+			case idle && !toleratesIdle(level) && !m.alreadyIdle(level):
+				m.problem(name, "cannot use the idle class, which makes "+owner(level)+"'s writes fail; it gets the lowest weight",
 					"set idle_class: false to accept that")
 				idle = false
 			}

@@ -20,6 +20,9 @@ type cpuset struct {
 	cpus     topology.CPUSet // what the file holds
 	original topology.CPUSet // what its owner asked for; empty on v2 means the parent's
 	children map[string]*cpuset
+	// spared is set where only the descendants are narrowed, because their owner's writes, which on v1
+	// must fit within this list, would fail.
+	spared bool
 }
 
 func openCPUSet(dir string) (*cpuset, error) {
@@ -32,7 +35,7 @@ func openCPUSet(dir string) (*cpuset, error) {
 		k.close()
 		return nil, err
 	}
-	return &cpuset{knob: k, dir: dir, cpus: cpus, original: cpus, children: map[string]*cpuset{}}, nil
+	return &cpuset{knob: k, dir: dir, cpus: cpus, original: cpus, children: map[string]*cpuset{}, spared: k.v1 && aboveContainers(dir)}, nil
 }
 
 // walk visits c and then its descendants.
@@ -60,8 +63,15 @@ func (c *cpuset) within(parent topology.CPUSet) topology.CPUSet {
 
 // move confines c and its descendants. Each list stays within its parent's at every moment.
 func (c *cpuset) move(to topology.CPUSet) error {
+	own := to
+	if c.spared {
+		own = c.cpus
+		if to = to.Intersect(own); to.Empty() {
+			to = own
+		}
+	}
 	if len(c.children) > 0 {
-		if err := c.store(c.cpus.Union(to)); err != nil {
+		if err := c.store(c.cpus.Union(own)); err != nil {
 			return err
 		}
 	}
@@ -70,7 +80,7 @@ func (c *cpuset) move(to topology.CPUSet) error {
 			return err
 		}
 	}
-	return c.store(to)
+	return c.store(own)
 }
 
 func (c *cpuset) store(cpus topology.CPUSet) error {

@@ -1,9 +1,6 @@
 package cgroup
 
-import (
-	"strings"
-	"time"
-)
+import "time"
 
 const (
 	firstTruce   = 2 * time.Second
@@ -47,17 +44,4 @@ func (m *Manager) dispute(name string, t *truce, contested bool, overwritten []*
 		m.report.Overwrites = append(m.report.Overwrites, Overwrite{k.path, k.value(), owner(name)})
 	}
 	m.report.Disputed = m.report.Disputed || t.active
-}
-
-const kubelet = "the kubelet"
-
-// owner guesses from a cgroup's name which program manages it. The kernel does not say who wrote a file.
-func owner(name string) string {
-	switch {
-	case strings.Contains(name, "kubepods"):
-		return kubelet
-	case strings.HasSuffix(name, ".slice"), strings.HasSuffix(name, ".service"), strings.HasSuffix(name, ".scope"):
-		return "systemd"
-	}
-	return "another program"
 }

@@ -23,6 +23,7 @@ type Group struct {
 
 	name   string
 	top    *cpuset // nil where nothing is written
+	given  topology.CPUSet // by the last SetCPUs, for a top whose own list is spared
 	lent   []topology.CPUSet
 	truce  truce
 	joined bool // its processes were seen in its v1 cpuset
@@ -36,7 +37,8 @@ func (g *Group) SetCPUs(cpus topology.CPUSet) error {
 		return nil
 	case g.truce.active:
 		// On v1 the owner's write did not reach the descendants, which must not stay narrow meanwhile.
-		return g.top.move(g.top.cpus)
+		g.given = g.top.cpus
+		return g.top.move(g.given)
 	}
 	if cpus = cpus.Intersect(g.Allowed); cpus.Empty() {
 		for cpu := range g.Allowed.All() {
@@ -50,13 +52,17 @@ func (g *Group) SetCPUs(cpus topology.CPUSet) error {
 	if cpus != g.top.cpus && len(g.lent)+2 <= maxLent {
 		g.lent = append(g.lent, g.top.cpus, g.top.cpus.Union(cpus))
 	}
+	g.given = cpus
 	return g.top.move(cpus)
 }
 
 // CPUs returns where the group may run now.
 func (g *Group) CPUs() topology.CPUSet {
-	if g.top == nil || g.top.cpus.Empty() {
+	switch {
+	case g.top == nil || g.top.cpus.Empty():
 		return g.Allowed
+	case g.top.spared:
+		return g.given.Intersect(g.Allowed)
 	}
 	return g.top.cpus.Intersect(g.Allowed)
 }
@@ -135,7 +141,7 @@ func (m *Manager) acquireGroup(g *Group) (err error) {
 	if g.top, err = openCPUSet(filepath.Join(m.mounts.CPUSet, g.name)); err != nil {
 		return err
 	}
-	g.lent, g.joined, m.unsaved = make([]topology.CPUSet, 0, maxLent), false, true
+	g.given, g.lent, g.joined, m.unsaved = g.top.cpus, make([]topology.CPUSet, 0, maxLent), false, true
 	return m.refreshGroup(g)
 }
 
@@ -163,7 +169,7 @@ func (m *Manager) refreshGroup(g *Group) error {
 	g.lent, g.Allowed = g.lent[:0], g.top.within(parent)
 	m.unsaved = m.unsaved || pass.changed
 	// A list within the one that tailor gave the top needs no repair, so there is nothing to fight over.
-	m.dispute(g.name, &g.truce, overwritten, pass.overwritten)
+	m.dispute(g.name, &g.truce, overwritten || g.top.spared && len(pass.overwritten) > 0, pass.overwritten)
 	return err
 }
 

@@ -24,6 +24,7 @@ type knob struct {
 	path  string
 	fd    int
 	inode uint64
+	v1    bool
 	held  []byte // the line last read or written, with its newline
 }
 
@@ -62,7 +63,7 @@ func (k *knob) identify() error {
 	if mount.Type != unix.CGROUP_SUPER_MAGIC && mount.Type != unix.CGROUP2_SUPER_MAGIC {
 		return fmt.Errorf("%s is not a cgroup file", k.path)
 	}
-	k.inode = file.Ino
+	k.inode, k.v1 = file.Ino, mount.Type == unix.CGROUP_SUPER_MAGIC
 	_, err := k.reread()
 	return err
 }

@@ -1,6 +1,8 @@
 package cgroup
 
 import (
+	"errors"
+	"strings"
 	"testing"
 
 	"tailor/internal/testenv"
@@ -35,4 +37,50 @@ func TestWritesToAChildDoNotStopAServiceFromGrowing(t *testing.T) {
 	r.confine(r.service, r.last)
 	r.confine(r.service, r.all)
 	r.wantCPUs(workers, r.all)
+}
+
+func TestTheKubeletAndRuntimesCanStillWriteWeights(t *testing.T) {
+	for name, who := range map[string]string{
+		"kubepods-besteffort.slice":                     kubelet,
+		"docker-" + strings.Repeat("5e", 32) + ".scope": containerRuntime,
+	} {
+		r := newRig(t)
+		group := testenv.Child(t, r.top, name)
+		r.layout.Batch = []string{group.Name}
+		if r.sync().IdleClass {
+			t.Errorf("the idle class is reported for %s", name)
+		}
+		r.must(r.SetYield(true))
+		r.write(r.weightFile(group), "300")
+		if got := r.sync().Overwrites; len(got) != 1 || got[0].Owner != who {
+			t.Errorf("noticed %v", got)
+		}
+		r.must(errors.Join(r.SetYield(true), r.Release()))
+		r.wantFile(r.weightFile(group), "300")
+	}
+}
+
+// Its static CPU manager gives each new container the whole shared pool.
+func TestTheKubeletCanStillStartContainers(t *testing.T) {
+	for class, name := range map[string]string{"kubepods-besteffort.slice": "kubepods-besteffort-pod0a_1b.slice", "kubepods": "pod0a-1b"} {
+		r := newRig(t)
+		pods := testenv.Child(t, r.top, class)
+		r.layout.Batch = []string{pods.Name}
+		r.sync()
+		r.confine(pods, r.last)
+		pod := testenv.Child(t, pods, name)
+		r.sync()
+		r.confine(pods, r.last)
+
+		container := testenv.Child(t, pod, strings.Repeat("5e", 32))
+		r.write(container.CPUSetFile(cpusFile), r.all.String())
+		r.sync()
+		r.confine(pods, r.last)
+		r.wantCPUs(container, r.last)
+		if got := r.Group(pods.Name).CPUs(); got != r.last {
+			t.Errorf("the pods are said to be on %v", got)
+		}
+		r.must(Restore(r.mounts, r.saved))
+		r.wantCPUs(container, r.all)
+	}
 }
