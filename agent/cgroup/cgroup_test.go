@@ -354,3 +354,19 @@ func TestWritesDoNotAllocate(t *testing.T) {
 		t.Errorf("%v allocations, %v", allocations, err)
 	}
 }
+
+// On a hybrid host it is easy to move a process in one hierarchy and forget another.
+func TestTheIdleClassIsNotCountedOnWhereProcessesMissIt(t *testing.T) {
+	for _, serviceStrays := range []bool{false, true} {
+		r := newRig(t)
+		stray := *r.batch
+		if serviceStrays {
+			stray = *r.service
+		}
+		stray.CPU = stray.Unified
+		r.populate(&stray)
+		if report := r.sync(); report.IdleClass == r.mounts.CPUV1() || report.IdleClass != (len(report.Problems) == 0) {
+			t.Errorf("with the processes of %s outside the v1 cpu hierarchy: %+v", stray.Name, report)
+		}
+	}
+}

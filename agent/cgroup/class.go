@@ -9,6 +9,8 @@ import (
 	"tailor/agent/journal"
 )
 
+const idleFile = "cpu.idle"
+
 // weightRules describes the file that holds a group's scheduling weight.
 type weightRules struct{ file, lowest, standard string }
 
@@ -123,6 +125,12 @@ func (m *Manager) onlyBatch(name string, batch []string) bool {
 // and reports whether that makes all of batch yield to every service.
 func (m *Manager) chooseClasses(services, batch []string, tolerated bool) (levels map[string]bool, complete bool) {
 	levels, complete = map[string]bool{}, true
+	services = slices.Clone(services)
+	for i, name := range services {
+		if m.strayed(name, m.mounts.CPU, &m.groups[name].inCPU) {
+			services[i] = "." // it may be anywhere, so only the top level is sure to part batch from it
+		}
+	}
 	for _, name := range batch {
 		var branches []string
 		for _, service := range services {
@@ -144,6 +152,11 @@ func (m *Manager) chooseClasses(services, batch []string, tolerated bool) (level
 			if !m.canDemote(level) {
 				complete = false
 				continue
+			}
+			if m.strayed(name, m.mounts.CPU, &m.groups[name].inCPU) {
+				m.problem(name, "has processes, but none of them is in its group under "+m.mounts.CPU+", so they do not yield to the services",
+					joinRemedy(m.mounts.CPU, name))
+				complete = false
 			}
 			levels[level] = levels[level] || idle
 			complete = complete && (idle || level == parting && m.alreadyIdle(level))
@@ -171,7 +184,11 @@ func (m *Manager) alreadyIdle(name string) bool {
 	if c := m.classes[name]; c != nil && c.idle != nil {
 		return false
 	}
-	value, _ := readLine(filepath.Join(m.mounts.CPU, name, "cpu.idle"))
+	return inIdleClass(filepath.Join(m.mounts.CPU, name))
+}
+
+func inIdleClass(dir string) bool {
+	value, _ := readLine(filepath.Join(dir, idleFile))
 	return value == "1"
 }
 
@@ -189,6 +206,7 @@ func (m *Manager) syncClasses(services, batch []string, tolerated bool) (err err
 	for name, idle := range levels {
 		if m.classes[name] == nil && m.save != nil && !m.alreadyIdle(name) {
 			err = errors.Join(err, m.acquireClass(name, idle))
+			complete = complete && m.classes[name] != nil
 		}
 	}
 	m.report.IdleClass = complete
@@ -217,7 +235,7 @@ func (m *Manager) acquireClass(name string, idle bool) (err error) {
 		return err
 	}
 	if idle {
-		if c.idle, err = openKnob(filepath.Join(dir, "cpu.idle")); err != nil {
+		if c.idle, err = openKnob(filepath.Join(dir, idleFile)); err != nil {
 			c.close()
 			return err
 		}
@@ -228,10 +246,8 @@ func (m *Manager) acquireClass(name string, idle bool) (err error) {
 
 func (m *Manager) releaseClass(name string) error {
 	c := m.classes[name]
-	if !m.alreadyIdle(name) {
-		if err := Restore(m.mounts, c.entries()); err != nil {
-			return err
-		}
+	if err := Restore(m.mounts, c.entries()); err != nil {
+		return err
 	}
 	c.close()
 	delete(m.classes, name)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -21,12 +22,13 @@ type Group struct {
 	// Movable reports that SetCPUs can confine the group.
 	Movable bool
 
-	name   string
-	top    *cpuset // nil where nothing is written
-	given  topology.CPUSet // by the last SetCPUs, for a top whose own list is spared
-	lent   []topology.CPUSet
-	truce  truce
-	joined bool // its processes were seen in its v1 cpuset
+	name  string
+	top   *cpuset         // nil where nothing is written
+	given topology.CPUSet // by the last SetCPUs, for a top whose own list is spared
+	lent  []topology.CPUSet
+	truce truce
+
+	inCPUSet, inCPU bool // its processes were seen in its groups under those v1 mounts
 }
 
 // SetCPUs confines the group to those of cpus that it is allowed. If there is none, it keeps one of
@@ -107,8 +109,8 @@ func (m *Manager) syncGroup(g *Group, confine bool) (err error) {
 			return err
 		}
 	}
-	if m.mounts.CPUSetV1() && !g.joined {
-		m.checkJoined(g)
+	if m.strayed(g.name, m.mounts.CPUSet, &g.inCPUSet) {
+		m.problem(g.name, "has processes, but none of them is in its cpuset under "+m.mounts.CPUSet, joinRemedy(m.mounts.CPUSet, g.name))
 	}
 	return nil
 }
@@ -141,7 +143,8 @@ func (m *Manager) acquireGroup(g *Group) (err error) {
 	if g.top, err = openCPUSet(filepath.Join(m.mounts.CPUSet, g.name)); err != nil {
 		return err
 	}
-	g.given, g.lent, g.joined, m.unsaved = g.top.cpus, make([]topology.CPUSet, 0, maxLent), false, true
+	g.given, g.lent = g.top.cpus, make([]topology.CPUSet, 0, maxLent)
+	g.inCPUSet, g.inCPU, m.unsaved = false, false, true
 	return m.refreshGroup(g)
 }
 
@@ -165,7 +168,7 @@ func (m *Manager) refreshGroup(g *Group) error {
 		err = errors.Join(err, pass.descend(g.top))
 	}
 	// When all the CPUs of a v1 cpuset go offline, the kernel moves its processes out for good.
-	g.joined = g.joined && !g.top.cpus.Empty()
+	g.inCPUSet = g.inCPUSet && !g.top.cpus.Empty()
 	g.lent, g.Allowed = g.lent[:0], g.top.within(parent)
 	m.unsaved = m.unsaved || pass.changed
 	// A list within the one that tailor gave the top needs no repair, so there is nothing to fight over.
@@ -185,17 +188,24 @@ func (m *Manager) releaseGroup(g *Group) error {
 	return nil
 }
 
-// checkJoined catches a group whose processes are in its v2 cgroup but not in its v1 cpuset, where
-// every write succeeds and none has any effect.
-func (m *Manager) checkJoined(g *Group) {
-	if len(processes(filepath.Join(m.mounts.Unified, g.name))) == 0 {
-		return
+// strayed catches a group whose processes are in its v2 cgroup but not in its group under a v1 mount,
+// where every write succeeds and none has any effect. joined remembers that they were once seen there.
+func (m *Manager) strayed(name, mount string, joined *bool) bool {
+	if *joined || mount == m.mounts.Unified {
+		return false
 	}
-	dir := filepath.Join(m.mounts.CPUSet, g.name)
-	if g.joined = len(processes(dir)) > 0; !g.joined {
-		m.problem(g.name, "has processes, but none of them is in its cpuset under "+m.mounts.CPUSet,
-			"write their ids to "+filepath.Join(dir, "cgroup.procs"))
+	dir := filepath.Join(m.mounts.Unified, name)
+	before := processes(dir)
+	if len(before) == 0 {
+		return false
 	}
+	*joined = len(processes(filepath.Join(mount, name))) > 0
+	// They may just have exited.
+	return !*joined && slices.Contains(processes(dir), before[0])
+}
+
+func joinRemedy(mount, name string) string {
+	return "write their ids to " + filepath.Join(mount, name, "cgroup.procs")
 }
 
 // Processes lists the processes of a group and its descendants.

@@ -84,3 +84,13 @@ func TestTheKubeletCanStillStartContainers(t *testing.T) {
 		r.wantCPUs(container, r.all)
 	}
 }
+
+func TestAnOwnerMayChooseTheIdleClassAfterACrash(t *testing.T) {
+	r := newRig(t)
+	r.layout.IdleClass = false
+	r.sync()
+	r.must(r.SetYield(true))
+	r.write(r.batch.CPUFile(idleFile), "1")
+	r.must(Restore(r.mounts, r.saved))
+	r.wantFile(r.batch.CPUFile(idleFile), "1")
+}

@@ -51,7 +51,7 @@ func (r *restoration) run(entries []journal.Entry) (err error) {
 			keep(e, r.restoreCPUs(dir))
 		}
 		if e.Kind == journal.Setting {
-			keep(e, reopen(e, func(k *knob) error { return k.set(e.Value) }))
+			keep(e, restoreSetting(e))
 		}
 	}
 	// Controllers go last and deepest first, since their files go with them.
@@ -61,6 +61,14 @@ func (r *restoration) run(entries []journal.Entry) (err error) {
 		}
 	}
 	return err
+}
+
+// restoreSetting skips the weight of a group that its owner has since put in the idle class, where it has none.
+func restoreSetting(e journal.Entry) error {
+	if dir := filepath.Dir(e.Path); filepath.Base(e.Path) != idleFile && inIdleClass(dir) {
+		return nil
+	}
+	return reopen(e, func(k *knob) error { return k.set(e.Value) })
 }
 
 func reopen(e journal.Entry, restore func(*knob) error) error {
