@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"tailor/agent/journal"
@@ -368,5 +369,21 @@ func TestTheIdleClassIsNotCountedOnWhereProcessesMissIt(t *testing.T) {
 		if report := r.sync(); report.IdleClass == r.mounts.CPUV1() || report.IdleClass != (len(report.Problems) == 0) {
 			t.Errorf("with the processes of %s outside the v1 cpu hierarchy: %+v", stray.Name, report)
 		}
+	}
+}
+
+func TestPinnedThreadsStayPinned(t *testing.T) {
+	r := newRig(t)
+	r.populate(r.service)
+	thread := processes(r.service.Dir())[0]
+	var unpinned, pinned, got unix.CPUSet
+	for cpu := range r.last.All() {
+		pinned.Set(cpu)
+	}
+	r.must(errors.Join(unix.SchedGetaffinity(thread, &unpinned), unix.SchedSetaffinity(thread, &pinned)))
+	// As an older kernel does when the cpuset controller is switched.
+	r.must(keepingAffinities(r.top.Dir(), func() error { return unix.SchedSetaffinity(thread, &unpinned) }))
+	if r.must(unix.SchedGetaffinity(thread, &got)); got != pinned {
+		t.Errorf("the thread may run on %d CPUs", got.Count())
 	}
 }

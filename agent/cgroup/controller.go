@@ -84,11 +84,20 @@ func (m *Manager) enable(controller, name string) error {
 	if err := m.save(m.entries()); err != nil {
 		return err
 	}
-	if err := k.set("+" + controller); err != nil {
+	if err := switchController(k, "+", controller); err != nil {
 		m.enabled = slices.DeleteFunc(m.enabled, func(e journal.Entry) bool { return e == entry })
 		return fmt.Errorf("%w: %w", errRefused, err)
 	}
 	return nil
+}
+
+// switchController writes a cgroup.subtree_control file.
+func switchController(k *knob, sign, controller string) error {
+	write := func() error { return k.set(sign + controller) }
+	if controller != "cpuset" {
+		return write()
+	}
+	return keepingAffinities(filepath.Dir(k.path), write)
 }
 
 // disable turns off a controller that tailor turned on, unless somebody else has come to rely on it.
@@ -104,7 +113,7 @@ func disable(k *knob, controller string, ours []string) error {
 		}
 	}
 	// EBUSY says that a child passes the controller on.
-	if err := k.set("-" + controller); !errors.Is(err, unix.EBUSY) {
+	if err := switchController(k, "-", controller); !errors.Is(err, unix.EBUSY) {
 		return err
 	}
 	return nil

@@ -213,15 +213,18 @@ func (m *Manager) Processes(g *Group) []int {
 	return processes(filepath.Join(m.mounts.Unified, g.name))
 }
 
-func processes(dir string) (pids []int) {
-	list, _ := readLine(filepath.Join(dir, "cgroup.procs"))
+func processes(dir string) []int { return members(dir, "cgroup.procs") }
+
+// members lists the ids that a file holds in a cgroup and its descendants.
+func members(dir, file string) (pids []int) {
+	list, _ := readLine(filepath.Join(dir, file))
 	for field := range strings.FieldsSeq(list) {
 		if pid, err := strconv.Atoi(field); err == nil {
 			pids = append(pids, pid)
 		}
 	}
 	for _, name := range subgroups(dir) {
-		pids = append(pids, processes(filepath.Join(dir, name))...)
+		pids = append(pids, members(filepath.Join(dir, name), file)...)
 	}
 	return pids
 }
