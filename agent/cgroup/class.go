@@ -113,7 +113,7 @@ func (m *Manager) onlyBatch(name string, batch []string) bool {
 		return false
 	}
 	dir := filepath.Join(m.mounts.CPU, name)
-	if own, _ := readLine(filepath.Join(dir, "cgroup.procs")); own != "" {
+	if hasOwnProcesses(dir) {
 		return false
 	}
 	return !slices.ContainsFunc(subgroups(dir), func(child string) bool {

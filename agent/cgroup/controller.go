@@ -31,10 +31,8 @@ func (m *Manager) obstacle(controller, name string) (what, remedy string) {
 	for group := name; ; group = filepath.Dir(group) {
 		dir := filepath.Join(m.mounts.Unified, group)
 		// There, enabling would fail, or make the children unfit to hold processes. Only the root has no type.
-		if group != name && exists(filepath.Join(dir, "cgroup.type")) {
-			if own, _ := readLine(filepath.Join(dir, "cgroup.procs")); own != "" {
-				return "cannot have the " + controller + " controller, because " + dir + " holds processes of its own", "move them to a child"
-			}
+		if group != name && exists(filepath.Join(dir, "cgroup.type")) && hasOwnProcesses(dir) {
+			return "cannot have the " + controller + " controller, because " + dir + " holds processes of its own", "move them to a child"
 		}
 		if available, _ := readLine(filepath.Join(dir, "cgroup.controllers")); lists(available, controller) {
 			return "", ""

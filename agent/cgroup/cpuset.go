@@ -21,7 +21,7 @@ type cpuset struct {
 	original topology.CPUSet // what its owner asked for; empty on v2 means the parent's
 	children map[string]*cpuset
 	// spared is set where only the descendants are narrowed, because their owner's writes, which on v1
-	// must fit within this list, would fail.
+	// must fit within this list, would fail. A group with processes of its own cannot be spared.
 	spared bool
 }
 
@@ -98,6 +98,7 @@ func (c *cpuset) store(cpus topology.CPUSet) error {
 // refresh reads c back. If its owner has written it, that list becomes the original and refresh
 // reports so. parent is what the parent has, which on v1 shrinks with c when a CPU goes offline.
 func (c *cpuset) refresh(parent topology.CPUSet) (overwritten bool, err error) {
+	c.spared = c.spared && !hasOwnProcesses(c.dir)
 	changed, err := c.reread()
 	if !changed {
 		return false, err

@@ -213,6 +213,11 @@ func (m *Manager) Processes(g *Group) []int {
 	return processes(filepath.Join(m.mounts.Unified, g.name))
 }
 
+func hasOwnProcesses(dir string) bool {
+	list, _ := readLine(filepath.Join(dir, "cgroup.procs"))
+	return list != ""
+}
+
 func processes(dir string) []int { return members(dir, "cgroup.procs") }
 
 // members lists the ids that a file holds in a cgroup and its descendants.

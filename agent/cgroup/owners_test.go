@@ -94,3 +94,15 @@ func TestAnOwnerMayChooseTheIdleClassAfterACrash(t *testing.T) {
 	r.must(Restore(r.mounts, r.saved))
 	r.wantFile(r.batch.CPUFile(idleFile), "1")
 }
+
+func TestProcessesDirectlyInAKubeletGroupAreConfined(t *testing.T) {
+	r := newRig(t)
+	pods := testenv.Child(t, r.top, "kubepods")
+	r.populate(pods)
+	r.layout.Batch = []string{pods.Name}
+	r.sync()
+	r.confine(pods, r.last)
+	r.wantCPUs(pods, r.last)
+	r.must(Restore(r.mounts, r.saved))
+	r.wantCPUs(pods, r.all)
+}

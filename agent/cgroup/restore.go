@@ -120,6 +120,7 @@ func (r *restoration) restoreCPUs(dir string) error {
 // recall sets the originals of a tree from the journal. A child that the journal never saw keeps its
 // list, unless that is a copy of its parent's.
 func (r *restoration) recall(c, parent *cpuset) (err error) {
+	c.spared = false
 	if e, ok := r.cpusets[c.dir]; ok && e.Inode == c.inode {
 		c.original, err = topology.ParseCPUs(e.Value)
 	} else if c.cpus == parent.cpus {
