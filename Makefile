@@ -8,7 +8,7 @@ TEST = go test -p 1 -count=1
 # Only the test binaries run as root, so that Go's caches stay the user's own.
 TEST_AS_ROOT = TAILOR_TEST_ALL=1 $(TEST) $(if $(SUDO),\
 	-exec 'sudo env TAILOR_TEST_ALL=1 "PATH=$(PATH):/usr/sbin" "GOMODCACHE=$(shell go env GOMODCACHE)"')
-TAGS = guest,guest_smp,guest_pmu,guest_systemd
+TAGS = guest,guest_smp,guest_v1,guest_pmu,guest_systemd
 
 .PHONY: build demo test test-all test-race packages lint generate check-generated clean
 .NOTPARALLEL:

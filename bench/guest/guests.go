@@ -42,7 +42,8 @@ var smpSuites = []suite{
 
 var guests = []guest{
 	{
-		name: "6.1", arch: "amd64", kernel: "linux-image-cloud-amd64", tag: "guest_smp",
+		// From 6.12 on, a kernel may be built without v1 cpusets.
+		name: "6.1", arch: "amd64", kernel: "linux-image-cloud-amd64", tag: "guest_smp,guest_v1",
 		machine: smp, console: "ttyS0", suites: smpSuites,
 	},
 	{

@@ -1,9 +1,8 @@
-//go:build guest_smp
+//go:build guest_v1
 
 package cgroup
 
 import (
-	"errors"
 	"os"
 	"path/filepath"
 	"strings"
@@ -23,11 +22,7 @@ func moveCPUSetToV1(t *testing.T) {
 	dir := t.TempDir()
 	mount := func() error { return unix.Mount("cgroup", dir, "cgroup", 0, "cpuset") }
 	eventually(t, func() bool {
-		err := errors.Join(os.WriteFile(filepath.Join(unified, "cgroup.subtree_control"), []byte("-cpuset"), 0), mount())
-		if errors.Is(err, unix.EINVAL) {
-			t.Skip("this kernel has no v1 cpusets, so the case cannot arise on it")
-		}
-		return err == nil
+		return os.WriteFile(filepath.Join(unified, "cgroup.subtree_control"), []byte("-cpuset"), 0) == nil && mount() == nil
 	})
 	t.Cleanup(func() {
 		eventually(t, func() bool {
