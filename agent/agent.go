@@ -130,7 +130,8 @@ func (a *agent) supervise(ctx context.Context, l *loop) error {
 	for beats, silent := uint64(0), 0; ; {
 		select {
 		case err := <-done:
-			return err
+			// Unloading waits for the kernel, which may take seconds and is not to count as stuck.
+			return errors.Join(err, l.host.monitor.Close())
 		case <-ticker.C:
 		}
 		if now := a.beats.Load(); now != beats {

@@ -85,7 +85,7 @@ func newLoop(a *agent, cfg *config.Config) (*loop, error) {
 		err = l.endpoints.openSocket(a)
 	}
 	if err != nil {
-		return nil, errors.Join(err, l.close())
+		return nil, errors.Join(err, l.close(), measurer.Close())
 	}
 	l.endpoints.listen(a, l.config.Listen)
 	l.publish()
@@ -294,7 +294,5 @@ func (l *loop) close() error {
 	err := l.release()
 	l.ticker.Stop()
 	l.endpoints.close()
-	// Unloading waits for the kernel, which is slow but not stuck.
-	l.beats.Add(1)
-	return errors.Join(err, l.host.monitor.Close())
+	return err
 }
