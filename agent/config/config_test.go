@@ -127,11 +127,11 @@ func TestFlagsBeatTheEnvironmentWhichBeatsTheFile(t *testing.T) {
 	if err := flags.Parse([]string{"--interval=50ms", "--guard=false"}); err != nil {
 		t.Fatal(err)
 	}
-	c, err := Load(write(t, minimal+"policy: idle\ninterval: 1s\nmodel: mine\n"), flags, mounts)
+	c, err := Load(write(t, minimal+"policy: idle\ninterval: 1s\nmodel: /mine\n"), flags, mounts)
 	if err != nil {
 		t.Fatal(err)
 	}
-	if c.Policy != "buffer" || c.Interval != 50*time.Millisecond || c.Guard || c.Model != "mine" || c.Listen != "" {
+	if c.Policy != "buffer" || c.Interval != 50*time.Millisecond || c.Guard || c.Model != "/mine" || c.Listen != "" {
 		t.Errorf("got %+v", c)
 	}
 }
@@ -211,7 +211,7 @@ func TestHugeConfigsAreRefused(t *testing.T) {
 }
 
 func TestUnitsAreCheckedForOverlapOnceFound(t *testing.T) {
-	c, err := parse([]byte("services: [{unit: a.service}]\nbatch: [{cgroup: system.slice}]"), nil, mounts)
+	c, err := parse([]byte("services: [{unit: a.service}]\nbatch: [{cgroup: system.slice}]"), ".", nil, mounts)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -226,13 +226,36 @@ func TestStateDirSurvivesOtherMistakes(t *testing.T) {
 	}
 }
 
+func TestTheStateDirFlagSurvivesAnyMistake(t *testing.T) {
+	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
+	flags.String("state-dir", DefaultStateDir, "")
+	if err := flags.Set("state-dir", "/run/x"); err != nil {
+		t.Fatal(err)
+	}
+	if dir, err := StateDir(write(t, "services: ["), flags); dir != "/run/x" || err != nil {
+		t.Errorf("got %q, %v", dir, err)
+	}
+}
+
+func TestPathsInTheFileStartAtItsDirectory(t *testing.T) {
+	path := write(t, minimal+"state_dir: state\nmodel: ./mine\n")
+	c, err := Load(path, nil, mounts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	beside := func(name string) string { return filepath.Join(filepath.Dir(path), name) }
+	if dir, err := StateDir(path, nil); err != nil || dir != beside("state") || c.StateDir != dir || c.Model != beside("mine") {
+		t.Errorf("got %q, %v and %+v", dir, err, c)
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	f.Add(minimal)
 	for text := range mistakes {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		c, err := parse([]byte(text), nil, mounts)
+		c, err := parse([]byte(text), ".", nil, mounts)
 		if err != nil {
 			return
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"path/filepath"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -30,7 +31,7 @@ func Load(path string, flags *pflag.FlagSet, mounts cgroupfs.Mounts) (*Config, e
 	if err != nil {
 		return nil, err
 	}
-	c, err := parse(text, flags, mounts)
+	c, err := parse(text, filepath.Dir(path), flags, mounts)
 	if err != nil {
 		return nil, fmt.Errorf("config %s: %w", path, err)
 	}
@@ -38,15 +39,19 @@ func Load(path string, flags *pflag.FlagSet, mounts cgroupfs.Mounts) (*Config, e
 }
 
 // StateDir returns the state_dir of a config and looks at nothing else, so that a mistake elsewhere
-// cannot stand in the way of a restore. The file at DefaultPath need not exist.
+// cannot stand in the way of a restore. The file at DefaultPath need not exist, and with --state-dir
+// none is read.
 func StateDir(path string, flags *pflag.FlagSet) (string, error) {
+	if flags != nil && flags.Changed("state-dir") {
+		return flags.GetString("state-dir")
+	}
 	text, err := read(path)
 	if err != nil && (path != DefaultPath || !errors.Is(err, fs.ErrNotExist)) {
 		return "", err
 	}
-	layers, err := layer(text, flags)
+	layers, err := layer(text, filepath.Dir(path), flags)
 	if err != nil {
-		return "", fmt.Errorf("config %s: %w: mend it, or give --state-dir and no config", path, err)
+		return "", fmt.Errorf("config %s: %w: mend it, or give --state-dir", path, err)
 	}
 	return layers.GetString("state_dir"), nil
 }
@@ -59,8 +64,8 @@ func read(path string) ([]byte, error) {
 	return text, nil
 }
 
-func parse(text []byte, flags *pflag.FlagSet, mounts cgroupfs.Mounts) (*Config, error) {
-	layers, err := layer(text, flags)
+func parse(text []byte, dir string, flags *pflag.FlagSet, mounts cgroupfs.Mounts) (*Config, error) {
+	layers, err := layer(text, dir, flags)
 	if err != nil {
 		return nil, err
 	}
@@ -74,11 +79,18 @@ func parse(text []byte, flags *pflag.FlagSet, mounts cgroupfs.Mounts) (*Config, 
 	return c, nil
 }
 
-// layer puts the environment and the flags over the file.
-func layer(text []byte, flags *pflag.FlagSet) (*viper.Viper, error) {
+// layer puts the environment and the flags over a file that is in dir.
+func layer(text []byte, dir string, flags *pflag.FlagSet) (*viper.Viper, error) {
 	file, err := settings.Parse(text)
 	if err != nil {
 		return nil, err
+	}
+	// A restore must find the journal, from whichever directory it is run.
+	for key, value := range file {
+		path, _ := value.(string)
+		if (strings.EqualFold(key, "state_dir") || strings.EqualFold(key, "model")) && path != "" && !filepath.IsAbs(path) {
+			file[key] = filepath.Join(dir, path)
+		}
 	}
 	layers := viper.New()
 	layers.SetEnvPrefix("tailor")
