@@ -312,6 +312,8 @@ func TestRefusalsChangeNothing(t *testing.T) {
 		r.configure(exclusive + keys + "\n")
 		refused(named, want)
 	}
+	r.configure(strings.Replace(exclusive, "name: web", "min_cores: 1025", 1))
+	refused(named, "services[0].min_cores: 1025 is more than")
 
 	// Root can write anywhere, but not to a directory.
 	r.configure(exclusive)

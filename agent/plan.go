@@ -36,6 +36,13 @@ func (c *cpus) check(cfg *config.Config) error {
 	case cfg.BatchFloor >= len(usable):
 		return fmt.Errorf("batch_floor: %d leaves none of the %d CPUs for the services: lower it", cfg.BatchFloor, len(usable))
 	}
+	spare := len(usable) - cfg.BatchFloor
+	for i, s := range cfg.Services {
+		if s.MinCores > spare {
+			return fmt.Errorf("services[%d].min_cores: %d is more than the %d CPUs that are left for it: lower it", i, s.MinCores, spare)
+		}
+		spare -= s.MinCores
+	}
 	return nil
 }
 
