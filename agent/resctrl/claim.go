@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -58,6 +59,10 @@ func Restore(claim Claim) error {
 		return nil
 	} else if err != nil {
 		return err
+	}
+	// With nothing to remove, neither a lock nor a layout that goresctrl refuses may hold up a start.
+	if groups, err := (&FS{Root: root}).Groups(); err == nil && !slices.ContainsFunc(groups, claim.owns) {
+		return nil
 	}
 	// Removing our own groups spoils nobody's plan, so a holder that never lets go must not prevent it.
 	if lock, err := lockDirectory(root); err == nil {

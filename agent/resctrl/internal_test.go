@@ -2,6 +2,7 @@ package resctrl
 
 import (
 	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -83,4 +84,16 @@ func FuzzParseSchemata(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestRestoreWithNothingToRemoveNeedsOnlyAListing(t *testing.T) {
+	table := filepath.Join(t.TempDir(), "mounts")
+	if err := os.WriteFile(table, []byte("resctrl "+t.TempDir()+" resctrl rw 0 0\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	defer func(before string) { MountTable = before }(MountTable)
+	MountTable = table
+	if err := Restore(ClaimFor("nobody")); err != nil {
+		t.Error(err)
+	}
 }
