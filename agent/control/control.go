@@ -62,7 +62,7 @@ func New(plan Plan, host Host, decider policy.Policy, options Options) (*Control
 	c.obs = plan.observation(c.placer)
 	c.arbiter = newArbiter(&plan)
 	if options.Guard {
-		c.guard = &guard{services: make([]guarded, count)}
+		c.guard = newGuard(&plan)
 	}
 	c.current.BatchIdle = true
 	for _, service := range c.obs.Services {

@@ -2,6 +2,7 @@ package control
 
 import (
 	"math"
+	"slices"
 	"time"
 
 	"tailor/policy"
@@ -25,7 +26,13 @@ const (
 
 // guard overrules a policy, but only ever in a service's favour.
 type guard struct {
-	services []guarded
+	services     []guarded
+	anyExclusive bool
+}
+
+func newGuard(plan *Plan) *guard {
+	exclusive := func(service ServicePlan) bool { return service.Exclusive }
+	return &guard{services: make([]guarded, len(plan.Services)), anyExclusive: slices.ContainsFunc(plan.Services, exclusive)}
 }
 
 type guarded struct {
@@ -63,7 +70,7 @@ func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes 
 		if state.floorFor > 0 {
 			raise(state.floor, ReasonUndo)
 		}
-		if needsReservation(obs, service) {
+		if g.needsReservation(obs) {
 			raise(policy.Share{Cores: state.leastCores()}, ReasonDemand)
 		}
 		if share.Cores < service.Share.Cores || share.Ways < service.Share.Ways {
@@ -75,9 +82,10 @@ func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes 
 	}
 }
 
-// needsReservation reports whether a service can count only on the cores in its share.
-func needsReservation(obs *policy.Observation, service *policy.Service) bool {
-	return service.Exclusive || !obs.IdleClass
+// needsReservation reports whether services can count only on the cores in their shares. A shared one
+// can lose the others to batch that does not yield, or to an exclusive neighbour.
+func (g *guard) needsReservation(obs *policy.Observation) bool {
+	return g.anyExclusive || !obs.IdleClass
 }
 
 func harmed(service *policy.Service) bool {
@@ -130,7 +138,7 @@ func (s *guarded) leastCores() int {
 func (g *guard) alarm(obs *policy.Observation, i int, share *policy.Share) bool {
 	service, state := &obs.Services[i], &g.services[i]
 	// Batch in the idle class already yields at once, so moving it cannot drain a queue any sooner.
-	if !needsReservation(obs, service) || state.deafFor > 0 || share.Cores >= service.Max.Cores {
+	if !g.needsReservation(obs) || state.deafFor > 0 || share.Cores >= service.Max.Cores {
 		return false
 	}
 	if !state.alarmed {

@@ -70,6 +70,16 @@ func TestDemandIsReservedOnlyWhereBatchWouldNotYield(t *testing.T) {
 	r.holds(4, ReasonDemand)
 }
 
+func TestAnExclusiveNeighbourCannotTakeWhatASharedServiceUses(t *testing.T) {
+	r := newRig(t, planFor(flat(8), false, true), Options{Guard: true})
+	r.host.services = []policy.Measurement{served(3.5, 0), served(0.5, 0)}
+	r.ask(0, 8)
+	r.steps(50)
+	if got := r.Placement().Services[0].CPUs.Count(); got != 4 {
+		t.Fatalf("the shared service uses 3.5 CPUs and is left %d", got)
+	}
+}
+
 func TestSilenceWithCPUUseIsNotIdleness(t *testing.T) {
 	r := guardedRig(t, true, 1)
 	r.host.services[0] = policy.Measurement{CPU: 3.5}

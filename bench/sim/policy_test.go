@@ -50,6 +50,16 @@ func TestSharedCostsBatchNothingWhereIdleIsEnough(t *testing.T) {
 	}
 }
 
+func TestLongPollsDoNotMakeTheControllerHoard(t *testing.T) {
+	s := open(t, "img-dnn")
+	s.Duration = 2 * time.Minute
+	without := runNamed(t, s, catalog.Default, 1)
+	s.Services[0].Parked = 500
+	if with := runNamed(t, s, catalog.Default, 1); with.Batch < 0.96*without.Batch {
+		t.Errorf("with long polls %+v, without %+v", with, without)
+	}
+}
+
 func TestTheEmbeddedModelBeatsStaticOnTheThesisScenarios(t *testing.T) {
 	for _, name := range []string{"img-dnn", "masstree"} {
 		ours, static := runNamed(t, open(t, name), catalog.Default, 1), runNamed(t, open(t, name), StaticName, 1)
