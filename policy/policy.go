@@ -30,7 +30,6 @@ type Allocation struct {
 
 // Set copies other into a, reusing a's memory.
 func (a *Allocation) Set(other *Allocation) {
-	services := append(a.Services[:0], other.Services...)
-	*a = *other
-	a.Services = services
+	a.Services = append(a.Services[:0], other.Services...)
+	a.BatchIdle, a.Overlap = other.BatchIdle, other.Overlap
 }

@@ -33,10 +33,10 @@ type contender struct {
 
 func ours(m *model.Model) []contender {
 	guarded := control.Options{Guard: true}
-	int8 := func(uint64) policy.Policy { return dqn.New(m) }
+	quantised := func(uint64) policy.Policy { return dqn.New(m) }
 	return []contender{
-		{name: DQN, build: int8, options: guarded},
-		{name: Unguarded, build: int8},
+		{name: DQN, build: quantised, options: guarded},
+		{name: Unguarded, build: quantised},
 		{name: Float, options: guarded, build: func(uint64) policy.Policy {
 			return dqn.With(floatNetwork{m.Float, nn.NewPass(m.Float.Shape, 1)})
 		}},
