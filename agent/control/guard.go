@@ -19,9 +19,8 @@ const (
 	// After an alarm that more CPUs could not have prevented, alarms are ignored for a doubling time.
 	shortestAlarmPause = time.Second
 	longestAlarmPause  = time.Minute
-	// The CPU use that sets the guard's floor follows a rise sooner than a fall, so that the floor is steady.
-	cpuRiseMemory = time.Second
-	cpuFallMemory = 3 * time.Second
+	// cpuMemory smooths the CPU use that sets the guard's floor.
+	cpuMemory = 2 * time.Second
 )
 
 // guard overrules a policy, but only ever in a service's favour.
@@ -98,11 +97,7 @@ func (s *guarded) track(service *policy.Service, elapsed time.Duration) {
 	s.watchFor -= min(elapsed, s.watchFor)
 	s.floorFor -= min(elapsed, s.floorFor)
 	s.deafFor -= min(elapsed, s.deafFor)
-	memory := cpuFallMemory
-	if service.CPU > s.cpu {
-		memory = cpuRiseMemory
-	}
-	s.cpu += min(float64(elapsed)/float64(memory), 1) * (service.CPU - s.cpu)
+	s.cpu += min(float64(elapsed)/float64(cpuMemory), 1) * (service.CPU - s.cpu)
 
 	if _, total := service.Bad(); service.Approximate || service.Overloaded || total == 0 && service.InFlight == 0 {
 		s.unseenFor += elapsed
@@ -131,7 +126,7 @@ func (s *guarded) leastCores() int {
 	if s.unseenFor >= blindAfter {
 		return int(math.Ceil(s.cpu + math.Sqrt(s.cpu)))
 	}
-	return int(math.Ceil(s.cpu * 1.05))
+	return int(math.Ceil(s.cpu * 1.03))
 }
 
 // alarm grows the share by half and reports whether it did.

@@ -63,7 +63,7 @@ func TestStaleServiceGetsEverything(t *testing.T) {
 func TestDemandIsReservedOnlyWhereBatchWouldNotYield(t *testing.T) {
 	r := guardedRig(t, false, 0)
 	r.host.services[0] = served(3.5, 0)
-	r.steps(30)
+	r.steps(100)
 	r.holds(0, ReasonStart)
 	r.host.noIdleClass = true
 	r.steps(1)
@@ -74,7 +74,7 @@ func TestAnExclusiveNeighbourCannotTakeWhatASharedServiceUses(t *testing.T) {
 	r := newRig(t, planFor(flat(8), false, true), Options{Guard: true})
 	r.host.services = []policy.Measurement{served(3.5, 0), served(0.5, 0)}
 	r.ask(0, 8)
-	r.steps(50)
+	r.steps(100)
 	if got := r.Placement().Services[0].CPUs.Count(); got != 4 {
 		t.Fatalf("the shared service uses 3.5 CPUs and is left %d", got)
 	}
@@ -83,7 +83,7 @@ func TestAnExclusiveNeighbourCannotTakeWhatASharedServiceUses(t *testing.T) {
 func TestSilenceWithCPUUseIsNotIdleness(t *testing.T) {
 	r := guardedRig(t, true, 1)
 	r.host.services[0] = policy.Measurement{CPU: 3.5}
-	r.steps(50)
+	r.steps(100)
 	r.holds(6, ReasonDemand)
 }
 
