@@ -26,6 +26,8 @@ type knob struct {
 	inode uint64
 	v1    bool
 	held  []byte // the line last read or written, with its newline
+
+	found, wanted []byte // kept between writes, so that those do not allocate
 }
 
 func openKnob(path string) (*knob, error) {
@@ -76,18 +78,18 @@ func (k *knob) entry(kind journal.Kind, original string) journal.Entry {
 	return journal.Entry{Kind: kind, Path: k.path, Inode: k.inode, Value: original}
 }
 
-func (k *knob) read(page *[pageSize]byte) ([]byte, error) {
-	n, err := unix.Pread(k.fd, page[:], 0)
+func (k *knob) read(into []byte) ([]byte, error) {
+	n, err := unix.Pread(k.fd, into, 0)
 	if err != nil {
 		return nil, &fs.PathError{Op: "read", Path: k.path, Err: err}
 	}
-	return page[:n], nil
+	return into[:n], nil
 }
 
 // reread takes in what the file holds now and reports whether that is news.
 func (k *knob) reread() (changed bool, err error) {
 	var page [pageSize]byte
-	line, err := k.read(&page)
+	line, err := k.read(page[:])
 	if err != nil || bytes.Equal(line, k.held) {
 		return false, err
 	}
@@ -100,8 +102,9 @@ func (k *knob) write(line []byte) error {
 	if bytes.Equal(line, k.held) {
 		return nil
 	}
-	var page [pageSize]byte
-	found, err := k.read(&page)
+	// The newline ends what is held, so a longer line differs within as many bytes.
+	k.found = append(k.found[:0], k.held...)
+	found, err := k.read(k.found)
 	if err != nil {
 		return err
 	}
@@ -116,8 +119,8 @@ func (k *knob) write(line []byte) error {
 }
 
 func (k *knob) set(value string) error {
-	var line [32]byte
-	return k.write(append(append(line[:0], value...), '\n'))
+	k.wanted = append(append(k.wanted[:0], value...), '\n')
+	return k.write(k.wanted)
 }
 
 // gone reports that an error comes from a cgroup, or a controller, having been removed.
