@@ -87,8 +87,8 @@ func (c *cpuset) store(cpus topology.CPUSet) error {
 	if cpus == c.cpus {
 		return nil
 	}
-	var line [pageSize]byte
-	if err := c.write(append(cpus.AppendList(line[:0]), '\n')); err != nil {
+	c.wanted = append(cpus.AppendList(c.wanted[:0]), '\n')
+	if err := c.write(c.wanted); err != nil {
 		return err
 	}
 	c.cpus = cpus

@@ -16,8 +16,8 @@ import (
 // errOverwritten refuses a write that would erase another writer's value before Sync has seen it.
 var errOverwritten = errors.New("another writer has changed it")
 
-// pageSize bounds what a cgroup file of one line can hold.
-const pageSize = 4096
+// usualLine is room for all but the longest lists of CPUs.
+const usualLine = 128
 
 // knob is a cgroup file of one line, kept open.
 type knob struct {
@@ -35,7 +35,7 @@ func openKnob(path string) (*knob, error) {
 	if err != nil {
 		return nil, explainOpen(&fs.PathError{Op: "open", Path: path, Err: err})
 	}
-	k := &knob{path: path, fd: fd}
+	k := &knob{path: path, fd: fd, found: make([]byte, usualLine)}
 	if err := k.identify(); err != nil {
 		k.close()
 		return nil, err
@@ -78,18 +78,23 @@ func (k *knob) entry(kind journal.Kind, original string) journal.Entry {
 	return journal.Entry{Kind: kind, Path: k.path, Inode: k.inode, Value: original}
 }
 
-func (k *knob) read(into []byte) ([]byte, error) {
-	n, err := unix.Pread(k.fd, into, 0)
-	if err != nil {
-		return nil, &fs.PathError{Op: "read", Path: k.path, Err: err}
+// read returns what the file holds, in memory that the next read reuses.
+func (k *knob) read() ([]byte, error) {
+	for {
+		n, err := unix.Pread(k.fd, k.found, 0)
+		if err != nil {
+			return nil, &fs.PathError{Op: "read", Path: k.path, Err: err}
+		}
+		if n < len(k.found) {
+			return k.found[:n], nil
+		}
+		k.found = make([]byte, 2*len(k.found))
 	}
-	return into[:n], nil
 }
 
 // reread takes in what the file holds now and reports whether that is news.
 func (k *knob) reread() (changed bool, err error) {
-	var page [pageSize]byte
-	line, err := k.read(page[:])
+	line, err := k.read()
 	if err != nil || bytes.Equal(line, k.held) {
 		return false, err
 	}
@@ -102,9 +107,7 @@ func (k *knob) write(line []byte) error {
 	if bytes.Equal(line, k.held) {
 		return nil
 	}
-	// The newline ends what is held, so a longer line differs within as many bytes.
-	k.found = append(k.found[:0], k.held...)
-	found, err := k.read(k.found)
+	found, err := k.read()
 	if err != nil {
 		return err
 	}
