@@ -47,7 +47,10 @@ func simCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printSimulation(cmd, asJSON, simTotal{true, true, s.Name, choice.Policy, choice.Seed, result})
+			return printSimulation(cmd, asJSON, simTotal{
+				Total: true, Simulated: true, Interrupted: result.Seconds < s.Duration.Seconds(),
+				Scenario: s.Name, Policy: choice.Policy, Seed: choice.Seed, Result: result,
+			})
 		},
 	}
 	flags := command.Flags()
@@ -62,17 +65,21 @@ func simCommand() *cobra.Command {
 }
 
 type simTotal struct {
-	Total     bool   `json:"total"`
-	Simulated bool   `json:"simulated"`
-	Scenario  string `json:"scenario"`
-	Policy    string `json:"policy"`
-	Seed      uint64 `json:"seed"`
+	Total       bool   `json:"total"`
+	Simulated   bool   `json:"simulated"`
+	Interrupted bool   `json:"interrupted"` // the figures are of the part that ran
+	Scenario    string `json:"scenario"`
+	Policy      string `json:"policy"`
+	Seed        uint64 `json:"seed"`
 	sim.Result
 }
 
 func printSimulation(cmd *cobra.Command, asJSON bool, t simTotal) error {
 	if asJSON {
 		return json.NewEncoder(cmd.OutOrStdout()).Encode(t)
+	}
+	if t.Interrupted {
+		fmt.Fprintln(cmd.OutOrStdout(), "Interrupted: these figures are of the part that ran.")
 	}
 	_, err := fmt.Fprintf(cmd.OutOrStdout(), `%q under %s, seed %d: %.0f simulated seconds
 QoS      %.1f%% (%d of %d windows missed)
