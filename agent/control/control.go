@@ -43,8 +43,8 @@ type Controller struct {
 	report        Report
 }
 
-// New returns a controller whose services start with all that they may have. Nothing is applied
-// before the first step.
+// New returns a controller whose exclusive services start with their largest share, and shared ones
+// with their smallest. Nothing is applied before the first step.
 func New(plan Plan, host Host, decider policy.Policy, options Options) (*Controller, error) {
 	if err := plan.check(); err != nil {
 		return nil, err

@@ -40,7 +40,7 @@ type Network interface {
 	QValues(q, state []float32)
 }
 
-// Policy is a policy.Policy. It allocates only at its first decision.
+// Policy is a policy.Policy. Without a Study, it allocates only at its first decision.
 type Policy struct {
 	network Network
 	// Study, if set before the first decision, has the policy explore and report what came of it.
