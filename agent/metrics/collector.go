@@ -22,6 +22,9 @@ func (current collector) Collect(out chan<- prometheus.Metric) {
 	}
 	e.batch(&s.Batch)
 	e.agent()
+	if s.Learning != nil {
+		e.learning(s.Learning)
+	}
 }
 
 // emitter sends metrics that share some labels.
@@ -88,6 +91,7 @@ func (e emitter) service(s *status.Service) {
 	}
 	e.counter("qos_windows", "Windows of 2 s with traffic, counted at the server.", float64(s.QoS.Windows))
 	e.counter("qos_windows_missed", "Windows of 2 s that missed the target, counted at the server.", float64(s.QoS.Windows-s.QoS.Met))
+	e.flag("target_unattainable", "Whether the target is missed whatever the service is given.", s.Unattainable != "")
 	if s.Allocation != nil {
 		e.gauge("allocated_cores", "Logical CPUs that batch is kept off.", float64(s.Cores))
 		e.gauge("allocated_ways", "L3 ways that batch may not fill.", float64(s.Ways))
@@ -128,4 +132,12 @@ func (e emitter) agent() {
 	}
 	e.histogram("step_duration", "Time that a whole control step takes.", &c.Times.Step, 0)
 	e.histogram("alarm_response", "Time from an alarm to the change that it caused being written.", &c.Times.Alarm, 0)
+}
+
+func (e emitter) learning(l *status.Learning) {
+	e.counter("learning_transitions", "Transitions that online learning has gathered.", float64(l.Transitions))
+	e.counter("learning_steps", "Training steps that online learning has taken.", float64(l.Steps))
+	e.counter("learning_trials", "Candidate models that were put on trial.", float64(l.Trials))
+	e.counter("learning_promotions", "Candidate models that were promoted.", float64(l.Promotions))
+	e.counter("learning_rollbacks", "Candidate models that were rolled back.", float64(l.Rollbacks))
 }

@@ -20,6 +20,7 @@ func sample() *status.Status {
 		Summary: monitor.Summary{Service: `we"b`, State: monitor.OK}, Target: status.Target{Percentile: 99, Latency: 4000},
 		QoS: status.QoS{Windows: 10, Met: 9}, Allocation: &status.Allocation{Share: policy.Share{Cores: 3}},
 		Totals: &status.Totals{Counters: map[string]float64{"cycles": 7}}, Cache: status.Cache{Occupancy: new(uint64(4096))},
+		Unattainable: "it waits for a disk",
 	}
 	for _, latency := range []time.Duration{700 * time.Microsecond, 3 * time.Millisecond, 4500 * time.Microsecond, time.Minute} {
 		web.Totals.Latency.Add(latency)
@@ -27,7 +28,8 @@ func sample() *status.Status {
 	measured := status.Service{Summary: monitor.Summary{Service: "db", State: monitor.Missing}, Totals: new(status.Totals)}
 	return &status.Status{
 		Mode: status.Controlling, Started: time.Now(), Services: []status.Service{web, measured}, Batch: status.Batch{Cgroups: 1},
-		Control: status.Control{Changes: 5, GuardChanges: 1, Failures: map[string]uint64{"stuck": 0}},
+		Control:  status.Control{Changes: 5, GuardChanges: 1, Failures: map[string]uint64{"stuck": 0}},
+		Learning: &status.Learning{Rollbacks: 2},
 	}
 }
 
@@ -50,6 +52,8 @@ func TestMetrics(t *testing.T) {
 		`tailor_service_cache_occupancy_bytes{service="we\"b"} 4096`,
 		`tailor_service_up{service="db"} 0`,
 		`tailor_changes_total{cause="policy"} 4`,
+		`tailor_target_unattainable{service="we\"b"} 1`,
+		`tailor_learning_rollbacks_total 2`,
 		`tailor_mode{mode="controlling"} 1`,
 		"\nprocess_cpu_seconds_total ",
 	} {

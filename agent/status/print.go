@@ -40,7 +40,14 @@ func (s *Status) Print(out io.Writer) error {
 	if s.IdleEnough {
 		fmt.Fprintln(&text, "So far cpu.idle on batch would have been enough by itself: the targets were met with next to nothing reserved.")
 	}
+	if l := s.Learning; l != nil {
+		fmt.Fprintf(&text, "Learning: %s. %d transitions, %d training steps, %d trials (%d promoted, %d rolled back).\n",
+			l.State, l.Transitions, l.Steps, l.Trials, l.Promotions, l.Rollbacks)
+	}
 	for _, service := range s.Services {
+		if service.Unattainable != "" {
+			fmt.Fprintf(&text, "\n%s misses its target whatever it is given: %s\n", service.Service, service.Unattainable)
+		}
 		if service.Reason != "" {
 			fmt.Fprintf(&text, "\n%s is %s: %s\n", service.Service, service.State, service.Reason)
 		}

@@ -38,6 +38,18 @@ type Status struct {
 	// IdleEnough reports that the targets have been met with next to nothing but the idle class.
 	IdleEnough bool    `json:"idle_enough"`
 	Control    Control `json:"control"`
+	// Learning is nil unless the policy learns on this host.
+	Learning *Learning `json:"learning,omitempty"`
+}
+
+// Learning counts what online learning has done since the agent started.
+type Learning struct {
+	State       string `json:"state"` // a short clause
+	Transitions uint64 `json:"transitions"`
+	Steps       uint64 `json:"steps"`
+	Trials      uint64 `json:"trials"`
+	Promotions  uint64 `json:"promotions"`
+	Rollbacks   uint64 `json:"rollbacks"`
 }
 
 // Service is one service over the last second.
@@ -46,6 +58,8 @@ type Service struct {
 	Target Target `json:"target,omitzero"`
 	// QoS is counted at the server, since the agent started.
 	QoS QoS `json:"server_side_qos,omitzero"`
+	// Unattainable is set when no allocation meets the target. It is the likely cause, as a clause.
+	Unattainable string `json:"unattainable,omitempty"`
 	// Allocation is nil while the service is only measured.
 	*Allocation
 	Cache Cache `json:"cache,omitzero"`
