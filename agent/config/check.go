@@ -31,6 +31,10 @@ func (c *Config) check(mounts cgroupfs.Mounts) error {
 		return fmt.Errorf("batch_floor: %d is negative: use 0 or more CPUs", c.BatchFloor)
 	case c.Interval != 0 && (c.Interval < minInterval || c.Interval > maxInterval):
 		return fmt.Errorf("interval: %v is out of range: use %v to %v, or leave it to the policy", c.Interval, minInterval, maxInterval)
+	case c.Learn && c.Policy != "dqn":
+		return fmt.Errorf("learn: policy %s has no model to train: use policy dqn, or turn learn off", c.Policy)
+	case c.Learn && !c.Guard:
+		return errors.New("learn: the guard is off, so nothing would catch a learner's mistakes: turn guard on, or learn off")
 	case c.StateDir == "":
 		return errors.New("state_dir: it is empty: name a directory, or leave the key out")
 	case c.Listen != "" && !isAddress(c.Listen):

@@ -32,6 +32,7 @@ type Config struct {
 	Model    string        `mapstructure:"model"`    // empty for the embedded one
 	Interval time.Duration `mapstructure:"interval"` // 0 for the policy's own
 	Guard    bool          `mapstructure:"guard"`
+	Learn    bool          `mapstructure:"learn"` // go on training the model on this host
 
 	StateDir string `mapstructure:"state_dir"`
 	Listen   string `mapstructure:"listen"` // empty for none

@@ -91,6 +91,7 @@ services:
 batch_floor: 1
 reserved_cpus: [0, 2-3]
 idle_class: false
+learn: true
 listen: ""
 `), nil, mounts)
 	if err != nil {
@@ -111,7 +112,7 @@ listen: ""
 	if db := c.Services[2]; db.Manages(Cores) || db.Target() != (policy.Target{}) {
 		t.Errorf("a service without a target is managed: %#v", db)
 	}
-	if c.BatchFloor != 1 || c.ReservedCPUs != topology.CPUs(0, 2, 3) || c.IdleClass || c.Listen != "" {
+	if c.BatchFloor != 1 || c.ReservedCPUs != topology.CPUs(0, 2, 3) || !c.Learn || c.IdleClass || c.Listen != "" {
 		t.Errorf("got %+v", c)
 	}
 }
@@ -148,6 +149,8 @@ var mistakes = map[string]string{
 	minimal + "batch: []":                  `"batch" already defined`,
 	minimal + "polcy: idle":                `unknown key "polcy"`,
 	minimal + "guard: maybe":               "guard: \"maybe\" is not a switch",
+	minimal + "learn: on\nguard: off":      "learn: the guard is off",
+	minimal + "learn: on\npolicy: idle":    "learn: policy idle has no model",
 	minimal + "interval: 100":              "interval: 100 has no unit: write 100ms",
 	minimal + "interval: 1us":              "interval: 1µs is out of range",
 	minimal + "listen: 9477":               "listen: 9477 is not text",

@@ -65,6 +65,7 @@ Flags override TAILOR_ environment variables, which override the config.`,
 	flags.String("model", "", "a model `file` in place of the embedded one")
 	flags.Duration("interval", 0, "time between steps (default: the policy's own)")
 	flags.Bool("guard", true, "let the guard overrule the network; --guard=false turns it off")
+	flags.Bool("learn", false, "go on learning on this host")
 	flags.String("listen", config.DefaultListen, "`address` of /metrics and /healthz; \"\" for none")
 	return cmd
 }
