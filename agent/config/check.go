@@ -13,6 +13,7 @@ import (
 	"time"
 	"unicode"
 
+	"tailor/bpf"
 	"tailor/internal/cgroupfs"
 )
 
@@ -25,8 +26,8 @@ const (
 // check refuses what cannot work, and fills in what depends on other keys.
 func (c *Config) check(mounts cgroupfs.Mounts) error {
 	switch {
-	case len(c.Services) == 0:
-		return errors.New("services: there is none: list at least one, with its cgroup or unit")
+	case len(c.Services) == 0 && c.Kubernetes == nil:
+		return errors.New("services: there is none: list at least one, with its cgroup or unit, or kubernetes.namespaces")
 	case c.BatchFloor < 0:
 		return fmt.Errorf("batch_floor: %d is negative: use 0 or more CPUs", c.BatchFloor)
 	case c.Interval != 0 && (c.Interval < minInterval || c.Interval > maxInterval):
@@ -54,6 +55,14 @@ func (c *Config) check(mounts cgroupfs.Mounts) error {
 	for i := range c.Batch {
 		if err := c.Batch[i].check(mounts); err != nil {
 			return fmt.Errorf("batch[%d].%w", i, err)
+		}
+	}
+	if c.Kubernetes != nil {
+		if err := c.Kubernetes.check(); err != nil {
+			return fmt.Errorf("kubernetes.%w", err)
+		}
+		if err := c.checkBesidePods(); err != nil {
+			return err
 		}
 	}
 	_, err := c.Resolve(func(string) string { return "" })
@@ -110,6 +119,11 @@ func (s *Service) check(mounts cgroupfs.Mounts) error {
 		return err
 	}
 	s.Name = cmp.Or(s.Name, filepath.Base(s.String()))
+	return s.CheckSettings()
+}
+
+// CheckSettings checks every key but the cgroup or unit, and fills in the defaults.
+func (s *Service) CheckSettings() error {
 	s.Isolation = cmp.Or(s.Isolation, Shared)
 	if s.Resources == nil {
 		s.Resources = []Resource{Cores, Ways}
@@ -122,6 +136,10 @@ func (s *Service) check(mounts cgroupfs.Mounts) error {
 		return fmt.Errorf("isolation: %q is unknown: use shared or exclusive", s.Isolation)
 	case len(s.Resources) == 0 || slices.ContainsFunc(s.Resources, func(r Resource) bool { return r != Cores && r != Ways }):
 		return fmt.Errorf("resources: %q cannot be managed: use [cores], [ways] or [cores, ways]", s.Resources)
+	case len(s.Ports) > bpf.MaxPorts:
+		return fmt.Errorf("ports: there are %d: list at most %d", len(s.Ports), bpf.MaxPorts)
+	case len(s.IgnorePorts) > bpf.MaxPorts:
+		return fmt.Errorf("ignore_ports: there are %d: list at most %d", len(s.IgnorePorts), bpf.MaxPorts)
 	case both >= 0:
 		return fmt.Errorf("ignore_ports: %d is in ports too: keep it in one of the two", s.IgnorePorts[both])
 	case s.SLO == nil && (s.Isolation == Exclusive || s.MinCores|s.MaxCores|s.MinWays|s.MaxWays != 0):

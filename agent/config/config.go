@@ -23,6 +23,8 @@ const (
 type Config struct {
 	Services []Service `mapstructure:"services"`
 	Batch    []Member  `mapstructure:"batch"`
+	// Kubernetes is nil unless pods are to be added to those.
+	Kubernetes *Kubernetes `mapstructure:"kubernetes"`
 
 	BatchFloor   int             `mapstructure:"batch_floor"`   // CPUs that no service may use
 	ReservedCPUs topology.CPUSet `mapstructure:"reserved_cpus"` // never handed out
@@ -64,6 +66,10 @@ type Service struct {
 	IgnorePorts []uint16      `mapstructure:"ignore_ports"`
 	Ceiling     time.Duration `mapstructure:"ceiling"`
 	DPDKSocket  string        `mapstructure:"dpdk_socket"`
+
+	// Only a pod has these: the cgroup below its own whose sockets are timed, and the cap that it shares.
+	SocketCgroup string    `mapstructure:"-"`
+	Namespace    Namespace `mapstructure:"-"`
 }
 
 // SLO is a service's target: a latency at a percentile, or a packet loss.

@@ -188,6 +188,23 @@ var mistakes = map[string]string{
 	service("slo: {latency: 4ms}, ceiling: 1ms"):       "services[0].ceiling: 1ms would hide",
 	service("slo: {latency: 4ms}, max_cores: -1"):      "services[0].max_cores: -1 is below",
 	service("slo: {latency: 4ms}, " + waysWithoutWays): "services[0].resources: it lacks ways",
+
+	service("ports: [" + strings.Repeat("80, ", 17) + "]"): "services[0].ports: there are 17",
+
+	"kubernetes: {}":                                "or kubernetes.namespaces",
+	"kubernetes: {node: a}":                         "kubernetes.namespaces: there is none",
+	"kubernetes: {namespaces: [shop]}":              `"shop" stands where keys belong: use name, max_cores`,
+	"kubernetes: {namespaces: {name: shop}}":        "kubernetes.namespaces[0].max_cores: it is missing",
+	"kubernetes: {namespaces: {name: '*'}}":         `kubernetes.namespaces[0].name: "*" cannot be`,
+	cluster("server: 'http://a:80'"):                "kubernetes.server: \"http://a:80\" is not an https address",
+	cluster("cgroup_root: ../a"):                    "kubernetes.cgroup_root: \"../a\" leaves",
+	cluster("max_cores: 1"):                         `kubernetes: unknown key "max_cores"`,
+	cluster("") + "\nbatch: {unit: kubepods.slice}": "batch[0].cgroup: kubepods.slice is the kubelet's",
+	cluster("") + "\n" + service("name: a/b"):       "services[0].name: \"a/b\" could be a pod's",
+}
+
+func cluster(keys string) string {
+	return "kubernetes: {namespaces: [{name: a, max_cores: 1}], " + keys + "}"
 }
 
 const waysWithoutWays = "resources: [cores], min_ways: 2"

@@ -1,5 +1,7 @@
 package main
 
+import "context"
+
 // guest is a machine to emulate, and what to test in it.
 type guest struct {
 	name     string
@@ -11,6 +13,8 @@ type guest struct {
 	machine []string // QEMU's command line
 	console string
 	suites  []suite
+	// prepare, if set, adds files to the directory that becomes the guest's root.
+	prepare func(ctx context.Context, root string) error
 }
 
 // suite is the tests of one package that match a pattern.

@@ -75,6 +75,11 @@ func (g *guest) stage(ctx context.Context, dir, script string) error {
 			return err
 		}
 	}
+	if g.prepare != nil {
+		if err := g.prepare(ctx, dir); err != nil {
+			return err
+		}
+	}
 	return errors.Join(
 		os.WriteFile(filepath.Join(dir, "init"), []byte(initScript), 0o755),
 		os.WriteFile(filepath.Join(dir, "run-tests"), []byte(script), 0o755),

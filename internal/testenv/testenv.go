@@ -5,11 +5,16 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
+	"strings"
 	"testing"
 )
 
 // strictVariable is set by `make test-all`, which has installed everything that the tests need.
 const strictVariable = "TAILOR_TEST_ALL"
+
+// withoutVariable lists programs, with commas, whose absence is a reason to skip even then.
+const withoutVariable = "TAILOR_TEST_WITHOUT"
 
 // Unavailable skips the test with a reason. Under `make test-all` it fails the test instead, so that
 // coverage cannot quietly disappear.
@@ -34,6 +39,9 @@ func Root(t testing.TB) {
 func Program(t testing.TB, name string) string {
 	t.Helper()
 	path, err := exec.LookPath(name)
+	if err != nil && slices.Contains(strings.Split(os.Getenv(withoutVariable), ","), name) {
+		t.Skipf("needs %s, which %s does without", name, withoutVariable)
+	}
 	if err != nil {
 		Unavailable(t, "needs %s, which `make test-all` installs", name)
 	}
