@@ -1,6 +1,8 @@
 # Building and `make test` need Go alone. docs/testing.md describes the rest.
 
 export CGO_ENABLED = 0
+# Packages are reproducible only with this, and having it everywhere keeps to one build cache.
+export GOFLAGS := -trimpath $(filter-out -trimpath,$(shell go env GOFLAGS))
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # One package at a time, so that kernel tests do not compete for CPUs. Results are never taken from
 # Go's cache, which knows nothing of the kernel or of who ran them.
@@ -8,13 +10,37 @@ TEST = go test -p 1 -count=1
 # Only the test binaries run as root, so that Go's caches stay the user's own.
 TEST_AS_ROOT = TAILOR_TEST_ALL=1 $(TEST) $(if $(SUDO),\
 	-exec 'sudo env TAILOR_TEST_ALL=1 "PATH=$(PATH):/usr/sbin" "GOMODCACHE=$(shell go env GOMODCACHE)"')
-TAGS = guest,guest_smp,guest_v1,guest_pmu,guest_systemd
+TAGS = guest,guest_smp,guest_v1,guest_pmu,guest_systemd,kubelet,dist
 
-.PHONY: build demo test test-all test-race packages lint generate check-generated clean
+PREFIX = /usr/local
+DIST = dist
+ARCHES = amd64 arm64
+FORMATS = deb rpm image
+
+.PHONY: build tree install dist demo test test-all test-race test-kubelet packages lint generate check-generated clean
 .NOTPARALLEL:
 
 build:
 	go build -o bin/tailor ./cmd/tailor
+
+tree: build
+	rm -rf bin/tree
+	packaging/tree bin/tailor bin/tree
+
+install: tree
+	$(SUDO) install -D bin/tailor '$(DESTDIR)$(PREFIX)/bin/tailor'
+	find bin/tree -type f -printf '%P\n' | $(SUDO) xargs -I {} install -D -m 644 bin/tree/{} '$(DESTDIR)$(PREFIX)/{}'
+
+dist: tree
+	rm -rf bin/dist
+	for arch in $(ARCHES); do GOARCH=$$arch go build -ldflags='-s -w' -o bin/dist/tailor-linux-$$arch ./cmd/tailor || exit; done
+	go -C packaging/pack run . -formats '$(FORMATS)' -scripts ../scripts -tree ../../bin/tree -out ../../bin/dist \
+		$(ARCHES:%=../../bin/dist/tailor-linux-%)
+	cp bin/tree/share/doc/tailor/copyright bin/dist/tailor-licences.txt
+	cd bin/dist && LC_ALL=C sh -c 'sha256sum tailor*' >SHA256SUMS
+	mkdir -p '$(DIST)'
+	rm -f '$(DIST)'/tailor[-_]*
+	mv bin/dist/* '$(DIST)'
 
 demo: build
 	$(SUDO) bin/tailor demo
@@ -33,12 +59,16 @@ test-race: packages
 	go build -race ./...
 	$(TEST_AS_ROOT) -race -vet=off ./...
 
+test-kubelet: packages
+	go test -tags kubelet -count=1 -timeout 60m -v -run Kubelet ./bench/guest
+
 packages:
 	@.ci/install-packages
 
 lint:
 	go vet -tags $(TAGS) ./...
 	golangci-lint run --build-tags $(TAGS) ./...
+	cd packaging/pack && golangci-lint run
 
 generate:
 	go generate ./bpf/...
@@ -47,4 +77,4 @@ check-generated: packages
 	.ci/check-generated
 
 clean:
-	rm -rf bin
+	rm -rf bin dist

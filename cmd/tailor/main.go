@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -34,29 +35,50 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 
 func rootCommand() *cobra.Command {
 	root := &cobra.Command{
-		Use:           "tailor",
-		Short:         "Keep services inside their latency targets and give batch work the rest",
+		Use:   "tailor",
+		Short: "Keep services inside their latency targets and give batch work the rest",
+		Long: `tailor times the requests of unmodified services from the kernel, and moves batch work off the
+CPUs and cache ways that they need to meet their targets. Measuring and controlling need root.`,
+		Example: `  tailor watch          what serves TCP here, and how quickly
+  tailor run --dry-run  say what would be changed
+  tailor status         what the running agent is doing, and why`,
+		Version:       version(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.AddCommand(
-		demoCommand(),
-		watchCommand(),
-		runCommand(), statusCommand(), restoreCommand(), pauseCommand(), resumeCommand(),
-		profileCommand(),
-		simCommand(),
-		trainCommand(),
-		reportCommand(),
-		doctorCommand(),
-		benchCommand(),
-	)
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+			root.AddCommand(cmd)
+		}
+	}
+	group("Look at a host:", demoCommand(), doctorCommand(), watchCommand())
+	group("Control it:", runCommand(), statusCommand(), pauseCommand(), resumeCommand(), restoreCommand())
+	group("Study policies:", simCommand(), trainCommand(), profileCommand(), reportCommand(), benchCommand())
+	root.AddCommand(manCommand())
 	return root
+}
+
+func init() { cobra.EnableCommandSorting = false }
+
+// version is the checkout's tag, or else its commit, as the Go toolchain has stamped it.
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
 }
 
 func benchCommand() *cobra.Command {
 	bench := &cobra.Command{
 		Use:   "bench",
 		Short: "Benchmarks, and the workloads that they use",
+		Example: `  tailor bench overhead  what tailor costs on this host
+  tailor bench policy    every policy, on simulated hosts`,
+		// Without these, a mistyped benchmark would print the help and succeed.
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	bench.AddCommand(policyCommand(), serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
 	bench.AddCommand(papersCommand(), gymCommand())

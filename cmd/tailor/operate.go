@@ -28,7 +28,12 @@ func stateCommand(cmd *cobra.Command, run func(stateDir string) error) *cobra.Co
 }
 
 func statusCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "status", Short: "Show what the agent is doing, and why"}
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show what the agent is doing, and why",
+		Example: `  tailor status
+  tailor status -c tailor.yaml --json`,
+	}
 	asJSON := cmd.Flags().Bool("json", false, "print one JSON object")
 	return stateCommand(cmd, func(stateDir string) error {
 		s, err := agent.Status(cmd.Context(), stateDir)
@@ -43,7 +48,12 @@ func statusCommand() *cobra.Command {
 }
 
 func restoreCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "restore", Short: "Put back the original values after a crash"}
+	cmd := &cobra.Command{
+		Use:   "restore",
+		Short: "Put back the original values after a crash",
+		Example: `  tailor restore
+  tailor restore --state-dir /var/lib/tailor  even if the config is spoiled`,
+	}
 	return stateCommand(cmd, func(stateDir string) error {
 		restored, err := agent.Restore(stateDir, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
 		if err == nil && restored == 0 {
@@ -54,12 +64,13 @@ func restoreCommand() *cobra.Command {
 }
 
 func pauseCommand() *cobra.Command {
-	return switchCommand(&cobra.Command{Use: "pause", Short: "Put back the original values and only measure, until resume"},
-		agent.Pause, "Paused: the original values are back, and measuring goes on.")
+	cmd := &cobra.Command{Use: "pause", Short: "Put back the original values and only measure, until resume", Example: "  tailor pause"}
+	return switchCommand(cmd, agent.Pause, "Paused: the original values are back, and measuring goes on.")
 }
 
 func resumeCommand() *cobra.Command {
-	return switchCommand(&cobra.Command{Use: "resume", Short: "Take up control again after pause"}, agent.Resume, "Resumed.")
+	cmd := &cobra.Command{Use: "resume", Short: "Take up control again after pause", Example: "  tailor resume"}
+	return switchCommand(cmd, agent.Resume, "Resumed.")
 }
 
 func switchCommand(cmd *cobra.Command, ask func(context.Context, string) error, done string) *cobra.Command {
