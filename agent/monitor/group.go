@@ -92,8 +92,8 @@ func newGroup(m *Monitor, spec Spec) *Group {
 // follow attaches to the cgroup that is now at the group's path, if that has changed.
 func (g *Group) follow() error {
 	var status unix.Stat_t
-	if err := unix.Stat(g.spec.Dir, &status); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return &fs.PathError{Op: "stat", Path: g.spec.Dir, Err: err}
+	if err := unix.Stat(g.spec.socketDir(), &status); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return &fs.PathError{Op: "stat", Path: g.spec.socketDir(), Err: err}
 	}
 	if status.Ino == g.id {
 		return nil
@@ -119,7 +119,7 @@ func (g *Group) attach() (a attachment, err error) {
 		return a, err
 	}
 	// With os.Open, each use of the descriptor would cost a system call more.
-	path := filepath.Join(g.spec.Dir, "cgroup.max.depth")
+	path := filepath.Join(g.spec.socketDir(), "cgroup.max.depth")
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return a, &fs.PathError{Op: "open", Path: path, Err: err}
@@ -129,7 +129,7 @@ func (g *Group) attach() (a attachment, err error) {
 	if target := g.spec.Target; target.Latency > 0 {
 		options.Target, options.Percentile = target.Latency, target.Percentile
 	}
-	a.probe, err = g.monitor.sockets.Attach(g.spec.Dir, options)
+	a.probe, err = g.monitor.sockets.Attach(g.spec.socketDir(), options)
 	return a, err
 }
 

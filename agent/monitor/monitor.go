@@ -8,6 +8,7 @@
 package monitor
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -26,6 +27,8 @@ const upkeepInterval = time.Second
 type Spec struct {
 	Name string
 	Dir  string // the cgroup's full path in the v2 hierarchy
+	// SocketDir, if set, is a descendant of Dir whose sockets alone are timed, such as one container of a pod.
+	SocketDir string
 	// CountersOnly leaves the sockets alone, as for batch.
 	CountersOnly bool
 	// Target sets what counts as overdue and when the alarm is raised. It may be zero.
@@ -36,6 +39,8 @@ type Spec struct {
 	// DPDK is the telemetry socket of a DPDK application, whose ports then give packets and drops.
 	DPDK string
 }
+
+func (s *Spec) socketDir() string { return cmp.Or(s.SocketDir, s.Dir) }
 
 // Monitor owns the BPF programs.
 type Monitor struct {

@@ -70,7 +70,7 @@ func (g *Group) lookIfDue() bool {
 		return false
 	}
 
-	listeners, err := discovery.Inspect(g.spec.Dir)
+	listeners, err := discovery.Inspect(g.spec.socketDir())
 	view := g.spec.visibility(listeners)
 	if err != nil {
 		g.monitor.log.Debug("cannot list a service's sockets", "name", g.spec.Name, "error", err)
@@ -93,7 +93,7 @@ type visibility struct {
 
 // Unseen says why some or all of a cgroup's traffic would not be seen, or returns "".
 func (s *Spec) Unseen() (string, error) {
-	listeners, err := discovery.Inspect(s.Dir)
+	listeners, err := discovery.Inspect(s.socketDir())
 	view := s.visibility(listeners)
 	return cmp.Or(view.hidden, view.blind), err
 }
