@@ -40,6 +40,7 @@ func rootCommand() *cobra.Command {
 		Long: `tailor times the requests of unmodified services from the kernel, and moves batch work off the
 CPUs and cache ways that they need to meet their targets. Measuring and controlling need root.`,
 		Example: `  tailor watch          what serves TCP here, and how quickly
+  tailor init           write a config, with suggested targets
   tailor run --dry-run  say what would be changed
   tailor status         what the running agent is doing, and why`,
 		Version:       version(),
@@ -54,7 +55,7 @@ CPUs and cache ways that they need to meet their targets. Measuring and controll
 		}
 	}
 	group("Look at a host:", demoCommand(), doctorCommand(), watchCommand())
-	group("Control it:", runCommand(), statusCommand(), pauseCommand(), resumeCommand(), restoreCommand())
+	group("Control it:", initCommand(), runCommand(), statusCommand(), pauseCommand(), resumeCommand(), restoreCommand())
 	group("Study policies:", simCommand(), trainCommand(), profileCommand(), reportCommand(), benchCommand())
 	root.AddCommand(manCommand())
 	return root
