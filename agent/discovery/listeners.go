@@ -34,6 +34,9 @@ type Listeners struct {
 // Inspect finds what the cgroup at dir listens on.
 func Inspect(dir string) (Listeners, error) {
 	tree := readTree(dir)
+	if len(tree.pids) == 0 && tree.hidesProcesses {
+		return Listeners{}, errors.New("its processes are outside this pid namespace")
+	}
 	found := Listeners{Processes: len(tree.pids)}
 	pids := tree.pids[:min(len(tree.pids), processesToInspect)]
 	held := map[uint64]bool{}
@@ -90,6 +93,8 @@ func gone(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(e
 type tree struct {
 	names map[uint64]string // by cgroup id
 	pids  []int
+
+	hidesProcesses bool
 }
 
 func readTree(dir string) tree {
@@ -105,6 +110,8 @@ func readTree(dir string) tree {
 			// A process outside our pid namespace is listed as 0.
 			if pid, _ := strconv.Atoi(field); pid > 0 {
 				t.pids = append(t.pids, pid)
+			} else {
+				t.hidesProcesses = true
 			}
 		}
 	})

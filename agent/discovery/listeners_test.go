@@ -97,6 +97,16 @@ func TestListenersAreFoundAndOwned(t *testing.T) {
 	}
 }
 
+func TestProcessesOutOfSightAreNotTakenForNone(t *testing.T) {
+	dir := t.TempDir()
+	if err := os.WriteFile(dir+"/cgroup.procs", []byte("0\n0\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if got, err := Inspect(dir); err == nil {
+		t.Errorf("got %+v and no error", got)
+	}
+}
+
 func TestDatagramSocketsAreNotTCPServers(t *testing.T) {
 	group := testenv.Scratch(t)
 	startServer(t, group, "udp")
