@@ -100,7 +100,7 @@ func (g *generator) follow(ctx context.Context) error {
 		}
 		return clock.sleepUntil(g.start.Add(at)) == nil
 	}
-	for due := range g.Schedule.arrivals(g.Seed) {
+	for due := range g.Schedule.Arrivals(g.Seed) {
 		if !reach(due) {
 			return nil
 		}

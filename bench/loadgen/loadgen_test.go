@@ -27,7 +27,7 @@ func brief(t *testing.T, url string) Config {
 	}
 }
 
-func scheduled(c Config) uint64 { return uint64(len(slices.Collect(c.Schedule.arrivals(c.Seed)))) }
+func scheduled(c Config) uint64 { return uint64(len(slices.Collect(c.Schedule.Arrivals(c.Seed)))) }
 
 // lineServer calls answer for each line that it receives.
 func lineServer(t *testing.T, answer func(net.Conn)) string {

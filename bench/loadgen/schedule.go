@@ -78,9 +78,9 @@ func (s Schedule) Length() time.Duration {
 	return sum
 }
 
-// arrivals yields the times of a Poisson process that follows the schedule. A ramp is drawn at its
+// Arrivals yields the times of a Poisson process that follows the schedule. A ramp is drawn at its
 // highest rate and thinned.
-func (s Schedule) arrivals(seed uint64) iter.Seq[time.Duration] {
+func (s Schedule) Arrivals(seed uint64) iter.Seq[time.Duration] {
 	return func(yield func(time.Duration) bool) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		var start time.Duration

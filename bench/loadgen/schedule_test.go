@@ -31,11 +31,11 @@ func TestBadSchedules(t *testing.T) {
 
 func TestArrivalsArePoissonAndFollowTheSchedule(t *testing.T) {
 	schedule := Schedule{Steady(10000, 2*time.Second), Steady(0, time.Second), {0, 20000, 2 * time.Second}}
-	arrivals := slices.Collect(schedule.arrivals(1))
-	if !slices.IsSorted(arrivals) || !slices.Equal(arrivals, slices.Collect(schedule.arrivals(1))) {
+	arrivals := slices.Collect(schedule.Arrivals(1))
+	if !slices.IsSorted(arrivals) || !slices.Equal(arrivals, slices.Collect(schedule.Arrivals(1))) {
 		t.Fatal("the arrivals of a seed must be in order and repeatable")
 	}
-	if slices.Equal(arrivals, slices.Collect(schedule.arrivals(2))) {
+	if slices.Equal(arrivals, slices.Collect(schedule.Arrivals(2))) {
 		t.Error("two seeds gave the same arrivals")
 	}
 	var perSecond [5]float64

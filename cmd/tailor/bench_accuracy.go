@@ -36,7 +36,9 @@ func accuracyCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "accuracy",
 		Short: "Compare the probe's latencies and counts with those of clients, on real servers",
-		Args:  cobra.NoArgs,
+		Example: "  tailor bench accuracy\n" +
+			"  tailor bench accuracy --cases nginx-tls --levels knee,overload --clients= --for 10s",
+		Args: cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
 			var problems [4]error
 			run.cases, problems[0] = accuracy.Choose(accuracy.Cases, cases)
