@@ -145,7 +145,7 @@ func (t *trial) usageOver(ctx context.Context, length time.Duration) (Usage, err
 	read := func() (batch, known time.Duration, err error) {
 		batch, batchErr := t.batch.CPUTime()
 		service, serviceErr := t.service.CPUTime()
-		idle, err := rig.IdleTime(t.lab.Arena.Set())
+		idle, _, err := rig.Unused(t.lab.Arena.Set())
 		return batch, batch + service + idle, errors.Join(batchErr, serviceErr, err)
 	}
 	start, first := time.Now(), t.job.Progress()

@@ -89,18 +89,19 @@ func Divide(cpus topology.Topology, limit int) (arena topology.Topology, generat
 // Close removes all that the rig holds.
 func (r *Rig) Close() error { return errors.Join(r.root.Remove(), os.RemoveAll(r.Dir)) }
 
-// IdleTime returns how long the given CPUs have had nothing to run.
-func IdleTime(cpus topology.CPUSet) (time.Duration, error) {
+// Unused returns how long the given CPUs have had nothing to run, and how long a hypervisor has kept them.
+func Unused(cpus topology.CPUSet) (idle, stolen time.Duration, err error) {
 	proc, err := procfs.NewDefaultFS()
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	stat, err := proc.Stat()
-	var seconds float64
 	for cpu := range cpus.All() {
-		seconds += stat.CPU[int64(cpu)].Idle + stat.CPU[int64(cpu)].Iowait
+		times := stat.CPU[int64(cpu)]
+		idle += time.Duration((times.Idle + times.Iowait) * float64(time.Second))
+		stolen += time.Duration(times.Steal * float64(time.Second))
 	}
-	return time.Duration(seconds * float64(time.Second)), err
+	return idle, stolen, err
 }
 
 // Group is a scratch cgroup of the rig.

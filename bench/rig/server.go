@@ -167,12 +167,15 @@ func reservePort() (port string, release func(), err error) {
 	return strconv.Itoa(address.(*unix.SockaddrInet4).Port), func() { unix.Close(fd) }, nil
 }
 
-// awaitAnswers waits until a server has answered a few requests, and returns the time of the fastest.
+// Greetings is how many requests a server has answered once it has started.
+const Greetings = 5
+
+// awaitAnswers waits until a server has answered the greetings, and returns the time of the fastest.
 func awaitAnswers(ctx context.Context, target *loadgen.Target, process *Process) (time.Duration, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	fastest := patience
-	for answers := 0; answers < 5; {
+	for answers := 0; answers < Greetings; {
 		start := time.Now()
 		err := target.Ask(ctx)
 		if err == nil {

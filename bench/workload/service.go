@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sync/errgroup"
@@ -42,10 +43,23 @@ func (s Service) Check() error {
 	return nil
 }
 
+// Rank returns the share of all requests that cost less than the one with the given number. Serve numbers
+// its requests from 1, so two runs, or a run and a simulation, can meet the same costs in the same order.
+func Rank(request uint64) float64 {
+	const ranks = 1 << 12
+	return (float64(mix(request, 4)>>32%ranks) + 0.5) / ranks
+}
+
+// Scale returns the cost of the request with the given number, relative to the mean.
+func Scale(request uint64, spread float64) float64 {
+	return math.Exp(spread*math.Sqrt2*math.Erfinv(2*Rank(request)-1) - spread*spread/2)
+}
+
 // Handle does the work of one request.
-func (s Service) Handle() {
-	scale := math.Exp(s.Spread*rand.NormFloat64() - s.Spread*s.Spread/2)
-	s.Set.Walk(rand.Uint64(), int(scale*float64(s.Steps)))
+func (s Service) Handle() { s.handle(rand.Uint64()) }
+
+func (s Service) handle(request uint64) {
+	s.Set.Walk(request, int(Scale(request, s.Spread)*float64(s.Steps)))
 }
 
 // ServeWeb runs the service as an ordinary net/http server until ctx ends. The Go runtime then
@@ -76,9 +90,10 @@ func (s Service) Serve(ctx context.Context, listener *net.TCPListener) error {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(s.Workers + 1))
 
 	var open sync.Map // the descriptors of the connections
+	var requests atomic.Uint64
 	group, ctx := errgroup.WithContext(ctx)
 	for range s.Workers {
-		group.Go(func() error { return s.work(ctx, queue, &open) })
+		group.Go(func() error { return s.work(ctx, queue, &open, &requests) })
 	}
 	context.AfterFunc(ctx, func() { listener.Close() })
 	group.Go(func() error { return admit(listener, queue, &open) })
@@ -123,7 +138,7 @@ func await(queue, operation, fd int) error {
 
 // work makes its system calls behind the Go scheduler's back. Told of them, the runtime would poll
 // every 20 µs from a thread of its own, and that would be a large part of the service's behaviour.
-func (s Service) work(ctx context.Context, queue int, open *sync.Map) error {
+func (s Service) work(ctx context.Context, queue int, open *sync.Map, requests *atomic.Uint64) error {
 	const stopCheckMillis = 100
 	// The buffer holds one of the load generator's requests, which leaves pipelined ones in the socket.
 	request, reply := make([]byte, len("request\n")), []byte("done\n")
@@ -140,7 +155,7 @@ func (s Service) work(ctx context.Context, queue int, open *sync.Map) error {
 		n := transfer(unix.SYS_READ, fd, request)
 		healthy := n > 0
 		for range bytes.Count(request[:n], []byte("\n")) {
-			s.Handle()
+			s.handle(requests.Add(1))
 			healthy = healthy && transfer(unix.SYS_WRITE, fd, reply) == len(reply)
 		}
 		if !healthy || await(queue, unix.EPOLL_CTL_MOD, fd) != nil {

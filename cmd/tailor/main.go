@@ -83,6 +83,6 @@ func benchCommand() *cobra.Command {
 	}
 	bench.AddCommand(policyCommand(), serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
 	bench.AddCommand(papersCommand(), gymCommand())
-	bench.AddCommand(overheadCommand())
+	bench.AddCommand(overheadCommand(), fidelityCommand())
 	return bench
 }
