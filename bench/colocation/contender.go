@@ -20,9 +20,11 @@ type Contender struct {
 	Name  string
 	Title string
 
-	split, idle bool
-	isolation   config.Isolation // set where the agent runs
-	unguarded   bool
+	idle bool
+	// Each of these keeps one side to its part of the static split.
+	confineService, confineBatch bool
+	isolation                    config.Isolation // set where the agent runs
+	unguarded                    bool
 }
 
 // reference is the contender that the others are compared with.
@@ -30,8 +32,9 @@ const reference = "idle"
 
 var contenders = []Contender{
 	{Name: "none", Title: "no isolation"},
-	{Name: "static", Title: "static split", split: true},
+	{Name: "static", Title: "static split", confineService: true, confineBatch: true},
 	{Name: reference, Title: "cpu.idle", idle: true},
+	{Name: "idle-cpuset", Title: "cpu.idle and a cpuset", idle: true, confineBatch: true},
 	{Name: "shared", Title: "tailor, shared", isolation: config.Shared},
 	{Name: "exclusive", Title: "tailor, exclusive", isolation: config.Exclusive},
 	{Name: "shared-noguard", Title: "tailor, shared, no guard", isolation: config.Shared, unguarded: true},
@@ -40,6 +43,9 @@ var contenders = []Contender{
 
 // Usual names the contenders of the demo.
 var Usual = []string{"none", "static", reference, "shared", "exclusive"}
+
+// Compared names those of the benchmark.
+var Compared = []string{"none", "static", reference, "idle-cpuset", "shared", "exclusive"}
 
 // ContenderNames lists every contender.
 func ContenderNames() string {
@@ -71,15 +77,17 @@ func staticShare(cpus topology.Topology, peakDemand float64) topology.CPUSet {
 }
 
 // arrange makes the settings of the contenders that need no agent.
-func (t *trial) arrange() error {
-	switch {
-	case t.Contender.idle:
-		return t.batch.MakeIdle()
-	case t.Contender.split:
-		share := t.Setup.Static
-		return errors.Join(t.service.Confine(share), t.batch.Confine(t.lab.Arena.Set().Without(share)))
+func (t *trial) arrange() (err error) {
+	if t.Contender.idle {
+		err = t.batch.MakeIdle()
 	}
-	return nil
+	if t.Contender.confineService {
+		err = errors.Join(err, t.service.Confine(t.Setup.Static))
+	}
+	if t.Contender.confineBatch {
+		err = errors.Join(err, t.batch.Confine(t.lab.Arena.Set().Without(t.Setup.Static)))
+	}
+	return err
 }
 
 // AgentTotal is the agent's own account of a trial.

@@ -1,15 +1,14 @@
 // Package colocation compares ways of sharing a real machine between a service and batch work.
 //
 // Every trial gets new cgroups and processes, and within a repeat all contenders get the same arrivals.
-// The load and the target follow from the server's cost when it runs alone, before any contender has
-// run. Latency and QoS are the client's, and allocations are read from the kernel, not from the agent.
+// The load and the target follow from the server's cost and p99 when it runs alone, before any contender
+// has run. Latency and QoS are the client's, and allocations are read from the kernel, not from the agent.
 package colocation
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 	"time"
@@ -19,17 +18,6 @@ import (
 	"tailor/bench/rig"
 	"tailor/bench/workload"
 	"tailor/bpf"
-)
-
-const (
-	percentile = 99
-	// targetCosts is the target as a multiple of a request's CPU time. Queueing alone reaches it on one
-	// CPU that is about 70% busy.
-	targetCosts = 10
-	// lowLoad and peakLoad are shares of what the server could do with all its CPUs.
-	lowLoad, peakLoad = 0.1, 0.6
-	// calibration is how long the server and the batch job are each measured alone.
-	calibration = 2 * time.Second
 )
 
 // Servers are the programs that can play the service. The working set of bench-8mib lives in the
@@ -53,6 +41,9 @@ type Lab struct {
 
 	rig     *rig.Rig
 	options Options
+	// What has been measured alone, by name.
+	servers map[string]Setup
+	jobs    map[string]float64
 }
 
 // Open prepares a lab for the given contenders. The caller must Close it.
@@ -70,7 +61,7 @@ func Open(options Options, chosen []Contender) (*Lab, error) {
 	if err != nil {
 		return nil, err
 	}
-	lab := &Lab{rig: r, options: options}
+	lab := &Lab{rig: r, options: options, servers: map[string]Setup{}, jobs: map[string]float64{}}
 	lab.Arena, lab.Generator = rig.Divide(r.CPUs, options.CPUs)
 	if len(lab.Arena) < 2 {
 		return nil, errors.Join(errors.New("sharing a machine takes at least 2 CPUs"), r.Close())
@@ -88,35 +79,6 @@ func (l *Lab) Layout() string {
 		where = "runs there too, for want of a spare core"
 	}
 	return fmt.Sprintf("The service and batch share CPUs %v. The load generator %s.", l.Arena.Set(), where)
-}
-
-// Setup is a server and a batch job, measured alone.
-type Setup struct {
-	Server string `json:"server"`
-	Batch  string `json:"batch"`
-	// Cost is the CPU time of a request, and Target the limit for p99.
-	Cost   loadgen.Micros `json:"cost_us"`
-	Target loadgen.Micros `json:"target_us"`
-	// Low and Peak are the rates between which the usual load moves.
-	Low  float64 `json:"low_rate"`
-	Peak float64 `json:"peak_rate"`
-	// Static holds the service's CPUs under the static split.
-	Static topology.CPUSet `json:"static_cpus"`
-	// BatchAlone is the job's work a second on the whole arena.
-	BatchAlone float64 `json:"batch_alone"`
-}
-
-func (s Setup) String() string {
-	return fmt.Sprintf("%s (%v of CPU a request, target p%d within %v) beside the %s job", s.Server, s.Cost, percentile, s.Target, s.Batch)
-}
-
-// Wave returns the usual load: five equal parts that are low, rising, at the peak, falling and low.
-func (s Setup) Wave(length time.Duration) loadgen.Schedule {
-	part := length / 5
-	return loadgen.Schedule{
-		loadgen.Steady(s.Low, part), {From: s.Low, To: s.Peak, Length: part}, loadgen.Steady(s.Peak, part),
-		{From: s.Peak, To: s.Low, Length: part}, loadgen.Steady(s.Low, part),
-	}
 }
 
 // serverSpec makes requests dearer on a large machine, so that one generator can load it.
@@ -138,54 +100,8 @@ func (l *Lab) Check(server, batch string) error {
 	return errors.Join(err, workload.CheckBatchKind(batch))
 }
 
-// Calibrate measures a server and a batch job, each alone.
-func (l *Lab) Calibrate(ctx context.Context, server, batch string) (Setup, error) {
-	if err := l.Check(server, batch); err != nil {
-		return Setup{}, err
-	}
-	spec := l.serverSpec(server)
-	cost, err := l.costAlone(ctx, spec)
-	if err != nil {
-		return Setup{}, err
-	}
-	capacity := float64(spec.Workers) / cost.Seconds()
-	setup := Setup{
-		Server: server, Batch: batch, Cost: loadgen.InMicros(cost), Target: loadgen.InMicros((targetCosts * cost).Round(100 * time.Microsecond)),
-		Low: math.Ceil(lowLoad * capacity), Peak: math.Ceil(peakLoad * capacity), Static: staticShare(l.Arena, peakLoad*float64(spec.Workers)),
-	}
-	setup.BatchAlone, err = l.batchAlone(ctx, batch)
-	return setup, err
-}
-
-func (l *Lab) costAlone(ctx context.Context, spec rig.ServerSpec) (cost time.Duration, err error) {
-	group, err := l.rig.Group("alone", l.Arena.Set())
-	if err != nil {
-		return 0, err
-	}
-	defer func() { err = errors.Join(err, group.Remove()) }()
-	server, err := l.rig.StartServer(ctx, group, spec)
-	if err != nil {
-		return 0, err
-	}
-	return l.rig.CPUPerRequest(ctx, server, l.Generator, calibration)
-}
-
-func (l *Lab) batchAlone(ctx context.Context, kind string) (rate float64, err error) {
-	group, err := l.rig.Group("alone", l.Arena.Set())
-	if err != nil {
-		return 0, err
-	}
-	defer func() { err = errors.Join(err, group.Remove()) }()
-	batch, err := l.rig.StartBatch(ctx, group, kind, len(l.Arena))
-	if err != nil {
-		return 0, err
-	}
-	start := batch.Progress()
-	if err := rig.Sleep(ctx, calibration); err != nil {
-		return 0, err
-	}
-	if rate = batch.RateSince(start); rate == 0 {
-		return 0, fmt.Errorf("the %s job did no work in %v alone", kind, calibration)
-	}
-	return rate, nil
+// load fills in what all of the lab's loads have in common, and sends one.
+func (l *Lab) load(ctx context.Context, server rig.Server, config loadgen.Config) (loadgen.Total, error) {
+	config.Connections, config.Depth, config.Percentile, config.Drain = 128+8*len(l.Arena), 1, percentile, time.Second
+	return l.rig.Load(ctx, server, config, l.Generator)
 }

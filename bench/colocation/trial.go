@@ -130,13 +130,12 @@ func (t *trial) measure(ctx context.Context) (outcome Outcome, err error) {
 		previous = t.job.Progress()
 	}
 	group.Go(func() (err error) {
-		outcome.Load, err = t.lab.rig.Load(ctx, t.server, loadgen.Config{
-			Schedule: t.Schedule, Seed: t.Seed, Connections: 128 + 8*len(t.lab.Arena), Depth: 1,
-			Percentile: percentile, Latency: t.Setup.Target.Duration(), Drain: time.Second, Progress: progress,
-		}, t.lab.Generator)
+		outcome.Load, err = t.lab.load(ctx, t.server, loadgen.Config{
+			Schedule: t.Schedule, Seed: t.Seed, Latency: t.Setup.Target.Duration(), Progress: progress,
+		})
 		return err
 	})
-	err = group.Wait()
+	err = errors.Join(group.Wait(), t.job.Check())
 	return outcome, err
 }
 

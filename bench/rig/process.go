@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"os/exec"
 	"runtime"
 	"strconv"
@@ -91,11 +92,13 @@ func (p *Process) Ready() error {
 	case <-p.spoke:
 		return nil
 	case <-p.exited:
-		return errors.Join(fmt.Errorf("%s ended early", p.name), p.err)
+		return p.endedEarly()
 	case <-time.After(patience):
 		return fmt.Errorf("%s printed nothing for %v", p.name, patience)
 	}
 }
+
+func (p *Process) endedEarly() error { return errors.Join(fmt.Errorf("%s ended early", p.name), p.err) }
 
 // Wait waits for the process to end.
 func (p *Process) Wait() error {
@@ -122,15 +125,18 @@ func Sleep(ctx context.Context, d time.Duration) error {
 
 // Batch is a running batch job.
 type Batch struct {
-	mutex  sync.Mutex
-	latest workload.BatchProgress
+	process *Process
+	mutex   sync.Mutex
+	latest  workload.BatchProgress
 }
 
 // StartBatch starts a batch job and waits until it is working.
 func (r *Rig) StartBatch(ctx context.Context, group Group, kind string, workers int) (*Batch, error) {
 	b := new(Batch)
 	command := group.Command(ctx, r.Tailor, "bench", "batch", kind, "--workers", strconv.Itoa(workers), "--every", "200ms")
-	process, err := Start("the batch job", command, func(line []byte) error {
+	command.Env = append(os.Environ(), "TMPDIR="+r.Dir) // it is killed, so it cannot tidy up
+	var err error
+	b.process, err = Start("the batch job", command, func(line []byte) error {
 		b.mutex.Lock()
 		defer b.mutex.Unlock()
 		return json.Unmarshal(line, &b.latest)
@@ -138,7 +144,17 @@ func (r *Rig) StartBatch(ctx context.Context, group Group, kind string, workers 
 	if err != nil {
 		return nil, err
 	}
-	return b, process.Ready()
+	return b, b.process.Ready()
+}
+
+// Check fails if the job has ended.
+func (b *Batch) Check() error {
+	select {
+	case <-b.process.exited:
+		return b.process.endedEarly()
+	default:
+		return nil
+	}
 }
 
 // Progress returns the job's latest report.

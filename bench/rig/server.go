@@ -184,7 +184,7 @@ func awaitAnswers(ctx context.Context, target *loadgen.Target, process *Process)
 		}
 		select {
 		case <-process.exited:
-			return 0, errors.Join(fmt.Errorf("%s ended early", process.name), process.err)
+			return 0, process.endedEarly()
 		case <-ctx.Done():
 			return 0, fmt.Errorf("%s does not answer: %w", process.name, err)
 		case <-time.After(20 * time.Millisecond):

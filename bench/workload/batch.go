@@ -3,61 +3,13 @@ package workload
 import (
 	"context"
 	"errors"
-	"fmt"
-	"maps"
 	"runtime"
-	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
-
-// job is a kind of batch work. A unit of it takes some tens of microseconds.
-type job struct {
-	bytes int // shared out among the workers
-	unit  func(memory WorkingSet, state uint64) uint64
-}
-
-var jobs = map[string]job{
-	"cpu":    {unit: compute},
-	"cache":  {unit: scatter, bytes: 32 << 20},
-	"memory": {unit: stream, bytes: 256 << 20},
-}
-
-//go:noinline
-func compute(_ WorkingSet, state uint64) uint64 { return mix(state, 1<<15) }
-
-// scatter dirties lines at random, in about as much memory as a last-level cache holds.
-func scatter(memory WorkingSet, state uint64) uint64 {
-	for range 1 << 13 {
-		state = mix(state, 1)
-		memory.pick(state).value++
-	}
-	return state
-}
-
-// stream dirties lines in order, in far more memory than any cache holds.
-func stream(memory WorkingSet, at uint64) uint64 {
-	for range 1 << 13 {
-		if at++; at >= uint64(len(memory)) {
-			at = 0
-		}
-		memory[at].value++
-	}
-	return at
-}
-
-// BatchKinds lists the kinds of batch job.
-func BatchKinds() []string { return slices.Sorted(maps.Keys(jobs)) }
-
-// CheckBatchKind refuses a kind that BatchKinds does not list.
-func CheckBatchKind(kind string) error {
-	if _, known := jobs[kind]; !known {
-		return fmt.Errorf("no batch job is called %q: choose from %s", kind, strings.Join(BatchKinds(), ", "))
-	}
-	return nil
-}
 
 // BatchProgress is the work that a batch job has done since it began.
 type BatchProgress struct {
@@ -73,7 +25,7 @@ type Batch struct {
 	Every   time.Duration // between reports
 }
 
-// Run works until ctx ends. It reports when its memory is ready, at every interval and at the end.
+// Run works until ctx ends or the work fails. It reports when its memory is ready, at every interval and at the end.
 func (b Batch) Run(ctx context.Context, report func(BatchProgress)) error {
 	if err := CheckBatchKind(b.Kind); err != nil {
 		return err
@@ -84,24 +36,26 @@ func (b Batch) Run(ctx context.Context, report func(BatchProgress)) error {
 	}
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(b.Workers + 1))
 	var work atomic.Uint64
-	var ready, workers sync.WaitGroup
+	var ready sync.WaitGroup
 	ready.Add(b.Workers)
+	workers, ctx := errgroup.WithContext(ctx)
 	for range b.Workers {
-		workers.Go(func() {
-			memory := NewWorkingSet(kind.bytes / b.Workers)
-			ready.Done()
-			for state := uint64(0); ctx.Err() == nil; work.Add(1) {
-				state = kind.unit(memory, state)
+		workers.Go(func() error {
+			next := kind.prepare(kind.bytes / b.Workers)
+			for ready.Done(); ctx.Err() == nil; work.Add(1) {
+				if err := next(); err != nil {
+					return err
+				}
 			}
+			return nil
 		})
 	}
-	defer workers.Wait()
 	ready.Wait()
 	start, before := time.Now(), work.Load()
 	for ticks := time.Tick(b.Every); ; {
 		progress := BatchProgress{Total: ctx.Err() != nil, Seconds: time.Since(start).Seconds(), Work: work.Load() - before}
 		if report(progress); progress.Total {
-			return nil
+			return workers.Wait()
 		}
 		select {
 		case <-ticks:

@@ -59,9 +59,10 @@ func colocationCommand() *cobra.Command {
 		names   []string
 	)
 	command := &cobra.Command{
-		Use:   "colocation",
-		Short: "Compare tailor with fixed settings on real servers, repeatedly and with intervals",
-		Args:  cobra.NoArgs,
+		Use:     "colocation",
+		Short:   "Compare tailor with fixed settings on real servers, repeatedly and with intervals",
+		Example: "  tailor bench colocation --servers redis --batch configure --contenders idle,shared --for 10s",
+		Args:    cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) (err error) {
 			if run.Contenders, err = colocation.Contenders(names); err != nil {
 				return err
@@ -77,8 +78,8 @@ func colocationCommand() *cobra.Command {
 	labFlags(command, &options)
 	flags := command.Flags()
 	flags.StringSliceVar(&run.servers, "servers", colocation.Servers, "the services to try")
-	flags.StringSliceVar(&run.batches, "batch", []string{"cpu", "memory"}, "the batch jobs to try: "+batchKinds())
-	flags.StringSliceVar(&names, "contenders", colocation.Usual, "any of "+colocation.ContenderNames())
+	flags.StringSliceVar(&run.batches, "batch", []string{"cpu", "memory", "configure"}, "the batch jobs to try: "+batchKinds())
+	flags.StringSliceVar(&names, "contenders", colocation.Compared, "any of "+colocation.ContenderNames())
 	flags.DurationVar(&run.Length, "for", 20*time.Second, "how long each trial's load lasts")
 	flags.IntVar(&run.Repeats, "repeats", 5, "trials of each contender")
 	flags.Uint64Var(&run.Seed, "seed", 1, "seed of the first repeat's arrivals")

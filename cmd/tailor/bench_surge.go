@@ -28,9 +28,10 @@ func surgeCommand() *cobra.Command {
 	)
 	options := colocation.Options{CPUs: colocation.SurgeCPUs}
 	command := &cobra.Command{
-		Use:   "surge",
-		Short: "Time how tailor gives an unmodified server a second CPU, and takes it back",
-		Args:  cobra.NoArgs,
+		Use:     "surge",
+		Short:   "Time how tailor gives an unmodified server a second CPU, and takes it back",
+		Example: "  tailor bench surge --repeats 3",
+		Args:    cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) (err error) {
 			if run.contenders, err = colocation.Contenders(names); err != nil {
 				return err

@@ -22,10 +22,11 @@ func serveCommand() *cobra.Command {
 		useHTTP bool
 	)
 	command := &cobra.Command{
-		Use:   "serve",
-		Short: "Run a TCP service with an adjustable CPU cost and working set",
-		Long:  "Run a TCP service on 127.0.0.1 that answers each line with \"done\", after a fixed amount of real work.",
-		Args:  cobra.NoArgs,
+		Use:     "serve",
+		Short:   "Run a TCP service with an adjustable CPU cost and working set",
+		Long:    "Run a TCP service on 127.0.0.1 that answers each line with \"done\", after a fixed amount of real work.",
+		Example: "  tailor bench serve --port 7070 --cost 2ms --workers 4",
+		Args:    cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
 			service.Set = workload.NewWorkingSet(int(kib) << 10)
 			if !command.Flags().Changed("steps") {
@@ -62,10 +63,11 @@ func serveCommand() *cobra.Command {
 func batchCommand() *cobra.Command {
 	var batch workload.Batch
 	command := &cobra.Command{
-		Use:   "batch KIND",
-		Short: "Run a batch job until stopped: " + batchKinds(),
-		Long:  "Run a batch job until SIGINT or SIGTERM, and print the work done so far as JSON Lines.",
-		Args:  cobra.ExactArgs(1),
+		Use:     "batch KIND",
+		Short:   "Run a batch job until stopped: " + batchKinds(),
+		Long:    "Run a batch job until SIGINT or SIGTERM, and print the work done so far as JSON Lines.",
+		Example: "  tailor bench batch memory --workers 2",
+		Args:    cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
 			batch.Kind = args[0]
 			lines := json.NewEncoder(command.OutOrStdout())

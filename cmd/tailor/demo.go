@@ -24,7 +24,8 @@ func demoCommand() *cobra.Command {
 		Short: "Run a real service beside a batch job on this machine, with and without tailor",
 		Long: "Run a real service under a rising and falling load beside a batch job, in scratch cgroups, and compare\n" +
 			"no isolation, a static split, cpu.idle and tailor in both modes. It takes root and about two minutes.",
-		Args: cobra.NoArgs,
+		Example: "  tailor demo\n  tailor demo --server nginx --batch configure",
+		Args:    cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) (err error) {
 			if comparison.Contenders, err = colocation.Contenders(colocation.Usual); err != nil {
 				return err
