@@ -89,9 +89,10 @@ func (l *loop) summarise() {
 			l.tenure.unreserved++
 		}
 	}
-	var cores, used, waited float64
+	var interval, cores, used, waited float64
 	for _, b := range l.host.batch {
 		second := b.measured.Summary()
+		interval = max(interval, second.Seconds)
 		cores, used, waited = cores+second.CPU, used+second.CPU*second.Seconds, waited+second.Wait*second.Seconds
 	}
 	l.board.update(func(published *status.Status) {
@@ -100,6 +101,7 @@ func (l *loop) summarise() {
 		for _, s := range l.host.services {
 			s.totals.Add(&s.second)
 		}
+		published.CountGain(l.host.pool.Count(), interval, used, waited)
 	})
 }
 

@@ -125,6 +125,7 @@ func (e emitter) agent() {
 	const changes = "Changes of placement, by what caused them."
 	e.with("cause", "policy").counter("changes", changes, float64(c.Changes-c.GuardChanges))
 	e.with("cause", "guard").counter("changes", changes, float64(c.GuardChanges))
+	e.flag("idle_class_enough", "Whether cpu.idle on batch would have been enough by itself so far.", e.status.IdleEnough)
 	e.counter("alarms", "Alarms that the kernel raised.", float64(c.Alarms))
 	e.counter("overwrites", "Writes by other programs to files in tailor's charge.", float64(c.Overwrites))
 	for kind, count := range c.Failures {

@@ -24,7 +24,7 @@ const (
 // Handler serves /metrics, and /healthz, which fails while the control loop is stuck.
 func Handler(current func() *status.Status) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector(current), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collector(current), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewBuildInfoCollector())
 	routes := http.NewServeMux()
 	// A gzip writer would be the agent's largest allocation.
 	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes, DisableCompression: true}))

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"math"
 	"text/tabwriter"
 	"time"
 )
@@ -34,8 +35,16 @@ func (s *Status) Print(out io.Writer) error {
 	}
 
 	if b := s.Batch; b.Cgroups > 0 {
-		fmt.Fprintf(&text, "\nBatch may run on CPUs %v and uses %.2f cores. It has had %.2f core-hours, %.2f cores on average.\n",
-			b.CPUs, b.CPU, b.CPUSeconds/3600, b.CPUSeconds/uptime.Seconds())
+		fmt.Fprintf(&text, "\nBatch may run on CPUs %v and uses %.2f cores. It has had %v of CPU time, %.2f cores on average.\n",
+			b.CPUs, b.CPU, wholeSeconds(b.CPUSeconds), b.CPUSeconds/uptime.Seconds())
+		if g := s.Gain; g.SplitCores > 0 {
+			verb, seconds := "gained", g.CPUSeconds
+			if seconds < 0 {
+				verb, seconds = "lost", -seconds
+			}
+			fmt.Fprintf(&text, "Against a fixed split at the services' peak (cores: %d), it has %s %v, or %.2f cores.\n",
+				g.SplitCores, verb, wholeSeconds(seconds), seconds/uptime.Seconds())
+		}
 	}
 	if s.IdleEnough {
 		fmt.Fprintln(&text, "So far cpu.idle on batch would have been enough by itself: the targets were met with next to nothing reserved.")
@@ -57,6 +66,10 @@ func (s *Status) Print(out io.Writer) error {
 	}
 	_, err := text.WriteTo(out)
 	return err
+}
+
+func wholeSeconds(seconds float64) time.Duration {
+	return time.Duration(math.Round(seconds)) * time.Second
 }
 
 func (s *Service) againstTarget() string {

@@ -34,6 +34,7 @@ type Status struct {
 	Started  time.Time `json:"started"`
 	Services []Service `json:"services"`
 	Batch    Batch     `json:"batch"`
+	Gain     Gain      `json:"batch_gain"`
 	Problems []string  `json:"problems,omitempty"` // those that stand now
 	// IdleEnough reports that the targets have been met with next to nothing but the idle class.
 	IdleEnough bool    `json:"idle_enough"`
@@ -72,6 +73,7 @@ type Totals struct {
 	Latency                    hist.Histogram
 	Unrecorded, Packets, Drops uint64
 	CPUSeconds, WaitSeconds    float64
+	PeakCores                  float64 // of its busiest second
 	Counters                   map[string]float64
 }
 
@@ -80,6 +82,7 @@ func (t *Totals) Add(s *monitor.Summary) {
 	t.Latency.Merge(s.Latency)
 	t.Unrecorded, t.Packets, t.Drops = t.Unrecorded+s.Unrecorded, t.Packets+s.Packets, t.Drops+s.Drops
 	t.CPUSeconds, t.WaitSeconds = t.CPUSeconds+s.CPU*s.Seconds, t.WaitSeconds+s.Wait*s.Seconds
+	t.PeakCores = max(t.PeakCores, s.CPU)
 	if t.Counters == nil {
 		t.Counters = map[string]float64{}
 	}
