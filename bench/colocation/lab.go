@@ -102,6 +102,6 @@ func (l *Lab) Check(server, batch string) error {
 
 // load fills in what all of the lab's loads have in common, and sends one.
 func (l *Lab) load(ctx context.Context, server rig.Server, config loadgen.Config) (loadgen.Total, error) {
-	config.Connections, config.Depth, config.Percentile, config.Drain = 128+8*len(l.Arena), 1, percentile, time.Second
+	config.Connections, config.Depth, config.Percentile = 128+8*len(l.Arena), 1, percentile
 	return l.rig.Load(ctx, server, config, l.Generator)
 }

@@ -19,7 +19,7 @@ const (
 	targetMargin = 2
 	// lowLoad and peakLoad are shares of what the server could do with all its CPUs.
 	lowLoad, peakLoad = 0.1, 0.6
-	// calibration is how long a request's cost and the batch job's speed are each measured.
+	// calibration is how long the batch job runs alone.
 	calibration = 2 * time.Second
 	// peakSeconds is how long the service runs alone at its peak load.
 	peakSeconds = 5
@@ -85,7 +85,7 @@ func (l *Lab) serverAlone(ctx context.Context, name string) (setup Setup, err er
 	if err != nil {
 		return setup, err
 	}
-	cost, err := l.rig.CPUPerRequest(ctx, server, l.Generator, calibration)
+	cost, err := l.warmCost(ctx, server, spec)
 	if err != nil {
 		return setup, err
 	}
@@ -99,11 +99,21 @@ func (l *Lab) serverAlone(ctx context.Context, name string) (setup Setup, err er
 	return setup, err
 }
 
+// warmCost is the CPU time of a request in a brief overload. At a light load, with cold caches, it is up to
+// half as much again, which would understate the capacity.
+func (l *Lab) warmCost(ctx context.Context, server rig.Server, spec rig.ServerSpec) (time.Duration, error) {
+	overload := loadgen.Steady(2*float64(spec.Workers)/spec.Cost.Seconds(), 500*time.Millisecond)
+	before, beforeErr := server.Group.CPUTime()
+	total, loadErr := l.load(ctx, server, loadgen.Config{Schedule: loadgen.Schedule{overload}, Latency: time.Second, Drain: time.Minute})
+	after, err := server.Group.CPUTime()
+	return (after - before) / time.Duration(max(total.Answered, 1)), errors.Join(beforeErr, loadErr, err)
+}
+
 // typicalP99 is that of the median second, so that one stall of the machine does not loosen the target.
 func (l *Lab) typicalP99(ctx context.Context, server rig.Server, rate float64) (loadgen.Micros, error) {
 	var seconds []loadgen.Micros
 	_, err := l.load(ctx, server, loadgen.Config{
-		Schedule: loadgen.Schedule{loadgen.Steady(rate, peakSeconds*time.Second)}, Latency: time.Second,
+		Schedule: loadgen.Schedule{loadgen.Steady(rate, peakSeconds*time.Second)}, Latency: time.Second, Drain: time.Second,
 		Progress: func(p loadgen.Progress) {
 			if p.Answered > 0 {
 				seconds = append(seconds, p.P99)

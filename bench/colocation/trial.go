@@ -131,7 +131,7 @@ func (t *trial) measure(ctx context.Context) (outcome Outcome, err error) {
 	}
 	group.Go(func() (err error) {
 		outcome.Load, err = t.lab.load(ctx, t.server, loadgen.Config{
-			Schedule: t.Schedule, Seed: t.Seed, Latency: t.Setup.Target.Duration(), Progress: progress,
+			Schedule: t.Schedule, Seed: t.Seed, Latency: t.Setup.Target.Duration(), Drain: time.Second, Progress: progress,
 		})
 		return err
 	})
