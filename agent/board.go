@@ -114,9 +114,7 @@ func (l *loop) publish() {
 	}
 	if l.placed() {
 		batch.IdleClass = l.host.idleClass && l.controller.Placement().BatchIdle
-		if l.DryRun {
-			batch.CPUs = batch.CPUs.Intersect(l.controller.Placement().Batch.CPUs)
-		}
+		batch.CPUs = l.host.batchCPUs(l.controller.Placement())
 	}
 	for _, s := range l.host.services {
 		described := l.describe(s)
@@ -167,11 +165,11 @@ func (l *loop) describe(s *service) status.Service {
 		return described
 	}
 	held, cpus := l.controller.Held(s.slot), s.group.CPUs()
+	if l.placed() {
+		held, cpus = l.host.inForce(s, held, l.controller.Placement())
+	}
 	if held != s.share {
 		s.share, s.changed = held, time.Now()
-	}
-	if l.DryRun && l.placed() {
-		cpus = l.host.cpusOf(s, l.controller.Placement().Services[s.slot].CPUs)
 	}
 	described.Allocation = &status.Allocation{
 		Share: held, Exclusive: s.exclusive, CPUs: cpus, Why: l.controller.Reason(s.slot).String(), Changed: s.changed,

@@ -7,7 +7,6 @@ import (
 	"flag"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -16,7 +15,6 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -34,7 +32,9 @@ import (
 
 // TestMain turns the test binary into a process that can be killed, when it is started as one.
 func TestMain(m *testing.M) {
-	roles := map[string]func(*config.Config, cgroupfs.Mounts) error{"agent": runRestless, "writer": writeForever}
+	roles := map[string]func(*config.Config, cgroupfs.Mounts) error{
+		"agent": runRestless, "frantic": runFrantic, "restore": runRestore, "echo": runEcho,
+	}
 	if len(os.Args) != 3 || roles[os.Args[1]] == nil {
 		// The tests spend their time waiting for seconds to pass.
 		if !testenv.Emulated() {
@@ -47,8 +47,10 @@ func TestMain(m *testing.M) {
 	if err = errors.Join(findErr, err); err == nil {
 		err = roles[os.Args[1]](cfg, mounts)
 	}
-	fmt.Fprintln(os.Stderr, err)
-	os.Exit(1)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
 }
 
 // runRestless is a whole agent whose policy changes its mind at every step.
@@ -63,33 +65,6 @@ func runRestless(cfg *config.Config, _ cgroupfs.Mounts) error {
 		Config: func(cgroupfs.Mounts) (*config.Config, error) { return cfg, nil },
 		Policy: s.maker, Log: log, Each: func(*status.Status) { fmt.Println() },
 	})
-	return err
-}
-
-// writeForever does all that an agent does to the journal and the cgroups, without a pause, so that a
-// kill is likely to land inside a write. It leaves out BPF, whose loading would take all the time.
-func writeForever(cfg *config.Config, mounts cgroupfs.Mounts) error {
-	fmt.Println()
-	s, err := openState(cfg.StateDir, mounts)
-	if err != nil {
-		return err
-	}
-	_, err = s.recover(slog.New(slog.DiscardHandler))
-	names, resolveErr := cfg.Resolve(nil)
-	wanted, _ := layout(cfg, names, mounts)
-	manager := cgroup.NewManager(mounts, s.journal.Save)
-	for err = errors.Join(err, resolveErr); err == nil; {
-		if _, err = manager.Sync(wanted); err != nil {
-			break
-		}
-		for range 10 {
-			for _, name := range []string{names.Services[0], names.Batch[0]} {
-				group := manager.Group(name)
-				err = errors.Join(err, group.SetCPUs(topology.CPUs(rand.IntN(group.Allowed.Count()))), manager.SetYield(rand.IntN(4) > 0))
-			}
-		}
-		err = errors.Join(err, manager.Release(), s.journal.Clear())
-	}
 	return err
 }
 
@@ -133,42 +108,6 @@ func (r *rig) restore() {
 	r.must(err)
 }
 
-func TestNothingIsLostInTwoHundredKills(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, exclusive)
-	job, pinned := testenv.Child(t, r.batch, "job"), testenv.Child(t, r.batch, "pinned")
-	r.write(pinned.CPUSetFile("cpuset.cpus"), "1")
-	r.write(r.weightFile(r.batch), "300")
-	r.populate(r.service)
-	r.populate(job)
-	r.populate(pinned)
-	original := r.files(job, pinned)
-
-	random, dirty := rand.New(rand.NewPCG(1, 2)), 0
-	for kill := range 200 {
-		cmd, _ := r.victim("writer")
-		// Some kills come during the start. The others wait for a change, however slow the machine is.
-		if kill%4 > 0 {
-			r.until("it changes something", func() bool { return r.files(job, pinned) != original })
-		}
-		time.Sleep(time.Duration(random.Int64N(int64(5 * time.Millisecond))))
-		r.kill(cmd)
-		if r.files(job, pinned) != original {
-			dirty++
-		}
-		// Otherwise the next start has to do it, and may itself be killed while it does.
-		if random.IntN(2) == 0 {
-			r.restore()
-			r.wantFiles(original, job, pinned)
-		}
-	}
-	r.restore()
-	r.wantFiles(original, job, pinned)
-	if t.Logf("%d kills left something to restore", dirty); dirty == 0 {
-		t.Error("so the test proves nothing")
-	}
-}
-
 func (r *rig) programs() (count int) {
 	dir, err := os.Open(r.service.Dir())
 	r.must(err)
@@ -205,7 +144,7 @@ func TestDamagedAndStaleJournals(t *testing.T) {
 	r.must(err)
 	manager := cgroup.NewManager(r.top.Mounts, s.journal.Save)
 	_, err = manager.Sync(cgroup.Layout{Services: []cgroup.Service{{Name: r.service.Name, Confine: true}}, Batch: []string{r.batch.Name}, IdleClass: true})
-	r.must(errors.Join(err, manager.Group(r.service.Name).SetCPUs(topology.CPUs(0)), manager.SetYield(true)))
+	r.must(errors.Join(err, manager.Group(r.service.Name).SetCPUs(topology.CPUs(0)), manager.SetStance(cgroup.Yielding)))
 	s.close()
 	changed, whole := r.files(), read(path)
 

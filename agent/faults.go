@@ -12,23 +12,25 @@ import (
 type faultKind string
 
 const (
-	applyFault   faultKind = "apply"   // a placement could not be written
-	cgroupFault  faultKind = "cgroup"  // a cgroup is missing, or cannot be fully controlled
-	configFault  faultKind = "config"  // a reload was refused
-	controlFault faultKind = "control" // control was given up, until the cause goes
-	journalFault faultKind = "journal"
-	listenFault  faultKind = "listen"
-	policyFault  faultKind = "policy"
-	restartFault faultKind = "restart" // a service started inside a shrunken cpuset
-	staleFault   faultKind = "stale"
-	stuckFault   faultKind = "stuck"
-	waysFault    faultKind = "ways"
-	writerFault  faultKind = "writer" // another program wrote a file in tailor's charge
+	applyFault      faultKind = "apply"   // a placement could not be written
+	cgroupFault     faultKind = "cgroup"  // a cgroup is missing, or cannot be fully controlled
+	configFault     faultKind = "config"  // a reload was refused
+	controlFault    faultKind = "control" // control was given up, until the cause goes
+	journalFault    faultKind = "journal"
+	listenFault     faultKind = "listen"
+	kubernetesFault faultKind = "kubernetes" // the API server cannot be reached
+	starvedFault    faultKind = "starved"    // batch needed a turn
+	policyFault     faultKind = "policy"
+	restartFault    faultKind = "restart" // a service started inside a shrunken cpuset
+	staleFault      faultKind = "stale"
+	stuckFault      faultKind = "stuck"
+	waysFault       faultKind = "ways"
+	writerFault     faultKind = "writer" // another program wrote a file in tailor's charge
 )
 
 var faultKinds = []faultKind{
-	applyFault, cgroupFault, configFault, controlFault, journalFault, listenFault,
-	policyFault, restartFault, staleFault, stuckFault, waysFault, writerFault,
+	applyFault, cgroupFault, configFault, controlFault, journalFault, kubernetesFault, listenFault,
+	policyFault, restartFault, staleFault, starvedFault, stuckFault, waysFault, writerFault,
 }
 
 const (

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -85,6 +86,7 @@ type rig struct {
 	latest  atomic.Pointer[status.Status]
 	seconds atomic.Int64
 	dryRun  bool
+	poll    time.Duration // between looks at a condition
 	stop    func() error
 }
 
@@ -174,7 +176,7 @@ func (r *rig) until(what string, holds func() bool) {
 	if testenv.Emulated() {
 		patience *= 3
 	}
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(patience); !holds(); time.Sleep(cmp.Or(r.poll, 10*time.Millisecond)) {
 		if time.Now().After(deadline) {
 			r.Fatalf("gave up waiting until %s\n%s\n%s", what, r.files(), &r.log)
 		}

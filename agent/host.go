@@ -2,17 +2,19 @@ package agent
 
 import (
 	"errors"
-	"fmt"
 	"time"
 
 	"tailor/agent/cgroup"
-	"tailor/agent/control"
 	"tailor/agent/monitor"
 	"tailor/agent/status"
 	"tailor/agent/topology"
 	"tailor/internal/pmu"
 	"tailor/policy"
 )
+
+// vouchFor is how long a read-back says that nobody else has written. It bounds how late an observation
+// is marked as disturbed, whatever holds up the next one.
+const vouchFor = 1500 * time.Millisecond
 
 // host is the live control.Host.
 type host struct {
@@ -27,8 +29,16 @@ type host struct {
 	planned       []*service        // in the plan's order
 	confinedBatch []*cgroup.Group
 	pool          topology.CPUSet // the plan's CPUs
+	floor         int
 
-	idleClass, disputed, disturbed bool
+	idleClass bool
+	batchUse  use
+	turn      turn
+
+	astray    bool      // the cgroups do not hold the placement
+	disputed  bool      // one is being left to another writer
+	disturbed bool      // something was amiss since the last observation
+	verified  time.Time // when the last read-back of the files began
 
 	observed time.Time
 	scratch  policy.Measurement
@@ -48,7 +58,8 @@ func (h *host) Observe(obs *policy.Observation) error {
 		h.carried.Elapsed = 0
 	}
 	obs.IdleClass = h.idleClass
-	obs.Disturbed, h.disturbed = h.disturbed || h.disputed || h.ways.overwritten.Swap(false), false
+	amiss := h.DryRun || h.astray || h.disputed || h.ways.groups != nil && h.ways.groups.Astray()
+	obs.Disturbed, h.disturbed = h.disturbed || amiss || h.observed.Sub(h.verified) >= vouchFor, amiss
 	return nil
 }
 
@@ -57,7 +68,7 @@ func (h *host) measure(obs *policy.Observation) {
 	now := time.Now()
 	elapsed := now.Sub(h.observed)
 	h.observed = now
-	var serving, batch float64
+	serving, batch := 0.0, use{seconds: elapsed.Seconds()}
 	for _, s := range h.services {
 		if obs == nil || s.slot < 0 {
 			s.measured.Read(&h.scratch)
@@ -70,10 +81,11 @@ func (h *host) measure(obs *policy.Observation) {
 	}
 	for _, b := range h.batch {
 		b.measured.Read(&h.scratch)
-		batch += h.scratch.CPU
+		batch.cores, batch.waiting = batch.cores+h.scratch.CPU, batch.waiting+h.scratch.Wait
 	}
+	h.batchUse = batch
 	if busy := h.monitor.ReadHost(); obs != nil {
-		obs.Elapsed, obs.BatchCPU, obs.OtherCPU = elapsed, batch, max(busy-serving-batch, 0)
+		obs.Elapsed, obs.BatchCPU, obs.OtherCPU = elapsed, batch.cores, max(busy-serving-batch.cores, 0)
 	}
 }
 
@@ -113,74 +125,11 @@ func extend(obs, earlier *policy.Observation) {
 	}
 }
 
-// Apply implements control.Host. Batch leaves a CPU before a service is given it, and a service leaves
-// one before batch is.
-func (h *host) Apply(p *control.Placement) error {
-	if h.DryRun {
-		h.announce(p)
-		return nil
-	}
-	err := h.cgroups.SetYield(p.BatchIdle)
-	for _, batch := range h.confinedBatch {
-		if !batch.CPUs().Without(p.Batch.CPUs).Empty() {
-			err = errors.Join(err, batch.SetCPUs(p.Batch.CPUs))
-		}
-	}
-	for i, s := range h.planned {
-		err = errors.Join(err, s.group.SetCPUs(h.cpusOf(s, p.Services[i].CPUs)))
-	}
-	for _, batch := range h.confinedBatch {
-		err = errors.Join(err, batch.SetCPUs(p.Batch.CPUs))
-	}
-	if h.ways.groups != nil {
-		err = errors.Join(err, h.ways.groups.Apply(p))
-	}
-	if h.applyErr, h.failedApplies = err, h.failedApplies+1; err == nil {
-		h.failedApplies = 0
-	}
-	return err
-}
-
-// cpusOf returns a service's CPUs under a placement. A shared service keeps those that are not
-// tailor's to hand out: it may have threads pinned to isolated ones.
-func (h *host) cpusOf(s *service, placed topology.CPUSet) topology.CPUSet {
-	if s.exclusive {
-		return placed
-	}
-	return placed.Union(s.group.Allowed.Without(h.pool))
-}
-
-// announce logs what Apply would have done.
-func (h *host) announce(p *control.Placement) {
-	describe := func(name string, cpus topology.CPUSet, masks []uint64) string {
-		if len(masks) == 0 {
-			return fmt.Sprintf("%s on CPUs %v", name, cpus)
-		}
-		return fmt.Sprintf("%s on CPUs %v with cache masks %x", name, cpus, masks)
-	}
-	change := describe("batch", p.Batch.CPUs, p.Batch.Masks)
-	switch {
-	case len(h.confinedBatch) == 0:
-		change = "no batch"
-	case p.BatchIdle && h.idleClass:
-		change += " in the idle class"
-	case p.BatchIdle:
-		change += " at the lowest weight"
-	}
-	for i, s := range h.planned {
-		change += ", " + describe(s.Name, h.cpusOf(s, p.Services[i].CPUs), p.Services[i].Masks)
-	}
-	if change != h.announced {
-		h.announced = change
-		h.Log.Info("dry run: would run " + change)
-	}
-}
-
 func (h *host) release() error {
 	for _, s := range h.services {
 		s.slot, s.group, s.processes = -1, nil, processes{}
 	}
-	h.planned, h.confinedBatch, h.idleClass = nil, nil, false
+	h.planned, h.confinedBatch, h.idleClass, h.turn = nil, nil, false, turn{}
 	return errors.Join(h.cgroups.Release(), h.ways.close())
 }
 

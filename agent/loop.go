@@ -173,6 +173,7 @@ func (l *loop) tick() {
 	default:
 		l.step()
 	}
+	l.giveTurn()
 	// Upkeep shares a step's wake-up, which is most of the cost of either.
 	if now := time.Now(); now.Add(l.tickEvery / 2).After(l.nextUpkeep) {
 		if l.nextUpkeep = l.nextUpkeep.Add(time.Second); l.nextUpkeep.Before(now) {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"time"
 
 	"tailor/agent/cgroup"
 	"tailor/agent/config"
@@ -92,7 +93,7 @@ func Inspect(cfg *config.Config, mounts cgroupfs.Mounts) ([]cgroup.Problem, erro
 
 // sync catches up with the host and the config, and puts the placement in force again.
 func (l *loop) sync() error {
-	rescued := l.wasRescued()
+	began, rescued := time.Now(), l.wasRescued()
 	names, err := l.units.resolve(l.config)
 	if err != nil {
 		return err
@@ -108,15 +109,19 @@ func (l *loop) sync() error {
 	for _, problem := range append(missing, report.Problems...) {
 		l.faults.note(cgroupFault, problem.Cgroup+problem.What, problem)
 	}
+	masks := l.host.checkWays()
 	if rescued {
-		report.Overwrites = nil
+		report.Overwrites, masks = nil, nil
+	}
+	for _, path := range masks {
+		l.overwritten(path, fmt.Errorf("another program changed %s: repairing it, ever more rarely if this keeps happening", path))
 	}
 	for _, overwrite := range report.Overwrites {
 		l.overwritten(overwrite.Path, fmt.Errorf("%s wrote %q to %q: taking that as the original and repairing the allocation, "+
 			"ever more rarely if this keeps happening", overwrite.Owner, overwrite.Value, overwrite.Path))
 	}
-	l.host.idleClass, l.host.disputed = report.IdleClass, report.Disputed
-	l.host.disturbed = l.host.disturbed || rescued || len(report.Overwrites) > 0
+	l.host.idleClass, l.host.disputed, l.host.verified = report.IdleClass, report.Disputed, began
+	l.host.disturbed = l.host.disturbed || rescued || len(report.Overwrites)+len(masks) > 0
 
 	if err := l.replan(); err != nil {
 		return err
@@ -138,7 +143,7 @@ func (l *loop) replan() error {
 	}
 	plan := control.Plan{Topology: usable, BatchFloor: l.config.BatchFloor}
 	l.host.bind(&plan)
-	if reflect.DeepEqual(plan, l.plan) {
+	if reflect.DeepEqual(plan, l.plan) && !l.host.ways.retryDue() {
 		l.host.assignWays()
 		return nil
 	}
@@ -193,7 +198,8 @@ func (h *host) bind(plan *control.Plan) {
 			plan.BatchCPUs = plan.BatchCPUs.Union(group.Allowed)
 		}
 	}
-	if len(h.confinedBatch) == 0 {
+	if !slices.ContainsFunc(h.confinedBatch, func(g *cgroup.Group) bool { return g.Movable }) {
 		plan.BatchFloor = 0
 	}
+	h.floor = plan.BatchFloor
 }

@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"tailor/agent/control"
 	"tailor/agent/resctrl"
 	"tailor/agent/status"
+	"tailor/agent/truce"
 )
 
 // ways is the agent's resctrl groups. Following threads and reading counters take the kernel
@@ -21,7 +21,9 @@ type ways struct {
 	keeper sync.WaitGroup
 	absent bool // and that has been said
 
-	overwritten atomic.Bool
+	failed bool // to make the groups
+	retry  truce.Truce
+
 	mu          sync.Mutex
 	serviceDirs []string
 	batchDirs   []string
@@ -33,16 +35,22 @@ type ways struct {
 // can be managed without ways, so only a failure to clean up is an error.
 func (h *host) openWays(plan *control.Plan) (control.Cache, error) {
 	w := &h.ways
+	w.failed = false
 	if err := w.close(); err != nil || !slices.ContainsFunc(plan.Services, func(s control.ServicePlan) bool { return s.Ways }) {
 		return control.Cache{}, err
 	}
+	exclusive := slices.ContainsFunc(plan.Services, func(s control.ServicePlan) bool { return s.Ways && s.Exclusive })
 	fs, err := resctrl.Detect()
 	if err == nil && !h.DryRun {
 		var names []string
 		for _, s := range plan.Services {
 			names = append(names, s.Name)
 		}
-		w.groups, err = fs.Create(h.state.claim, names)
+		create := fs.Create
+		if exclusive {
+			create = fs.CreateExclusive
+		}
+		w.groups, err = create(h.state.claim, names)
 	}
 	if _, absent := errors.AsType[*resctrl.AbsentError](err); absent {
 		if !w.absent {
@@ -52,19 +60,40 @@ func (h *host) openWays(plan *control.Plan) (control.Cache, error) {
 		return control.Cache{}, nil
 	}
 	if err != nil {
-		h.faults.note(waysFault, "", fmt.Errorf("managing cores but not ways until the next reload: %w", err))
+		w.failed = true
+		w.retry.Update(time.Now(), true)
+		h.faults.note(waysFault, "", fmt.Errorf("managing cores but not ways for now: %w", err))
 		return control.Cache{}, nil
 	}
 	if w.groups != nil {
 		if len(w.groups.Ungrouped) > 0 {
 			h.faults.note(waysFault, "groups", fmt.Errorf("the CPU has no resctrl group left for %v: batch is kept out of their ways, "+
 				"but they are not confined to them", w.groups.Ungrouped))
+		} else if exclusive && !w.groups.Exclusive() {
+			h.faults.note(waysFault, "groups", errors.New("the CPU has no resctrl group left to keep unlisted work out of the exclusive services' ways"))
 		}
 		h.assignWays()
 		w.stop = make(chan struct{})
 		w.keeper.Go(func() { w.keepUp(h.agent) })
 	}
 	return fs.Cache, nil
+}
+
+// retryDue reports that it is time to try again to make the groups. A lock is let go, and the kernel
+// frees the monitoring ids of removed groups after a while.
+func (w *ways) retryDue() bool {
+	w.retry.Update(time.Now(), false)
+	return w.failed && !w.retry.Active()
+}
+
+// checkWays returns the schemata files that another program has changed.
+func (h *host) checkWays() []string {
+	if h.ways.groups == nil {
+		return nil
+	}
+	changed, err := h.ways.groups.Check(time.Now())
+	h.faults.note(waysFault, "", err)
+	return changed
 }
 
 // assignWays tells the keeper which cgroups' threads belong in which group.
@@ -88,16 +117,12 @@ func (w *ways) keepUp(a *agent) {
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
 	for {
-		changed, checkErr := w.groups.Check()
-		for _, path := range changed {
-			w.overwritten.Store(true)
-			a.overwritten(path, fmt.Errorf("another program changed %s: repairing it", path))
-		}
+		remakeErr := w.groups.Remake()
 		w.mu.Lock()
 		serviceDirs, batchDirs := w.serviceDirs, w.batchDirs
 		w.mu.Unlock()
 		foreign, assignErr := w.groups.Assign(serviceDirs, batchDirs)
-		a.faults.note(waysFault, "", errors.Join(checkErr, assignErr))
+		a.faults.note(waysFault, "", errors.Join(remakeErr, assignErr))
 		if foreign > 0 {
 			a.faults.note(waysFault, "foreign", fmt.Errorf("%d threads are in another program's resctrl groups, and their ways are left to it", foreign))
 		}

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"tailor/agent/resctrl"
 	"tailor/agent/resctrl/resctrltest"
 	"tailor/agent/topology"
@@ -19,10 +21,10 @@ import (
 // waysRig is a rig on a host whose resctrl is a model, where another owner already has a group.
 type waysRig struct {
 	*rig
-	model                    *resctrltest.Model
-	machine                  topology.Topology
-	serviceGroup, batchGroup string
-	full                     uint64
+	model                                   *resctrltest.Model
+	machine                                 topology.Topology
+	serviceGroup, batchGroup, unlistedGroup string
+	full                                    uint64
 }
 
 func newWaysRig(t *testing.T, shape resctrltest.Shape) *waysRig {
@@ -38,21 +40,21 @@ func newWaysRig(t *testing.T, shape resctrltest.Shape) *waysRig {
 	r.model = resctrltest.Mount(t, shape)
 	r.must(os.Mkdir(filepath.Join(r.model.Root, "other"), 0o755))
 	claim := string(resctrl.ClaimFor(r.stateDir))
-	r.serviceGroup, r.batchGroup = claim+"0-web", claim+"batch"
+	r.serviceGroup, r.batchGroup, r.unlistedGroup = claim+"0-web", claim+"batch", claim+"unlisted"
 	return r
 }
 
-// untilDivided waits for the service to have the top two ways where it runs, and batch all that is left.
+// untilDivided waits for the service to have the top two ways where it runs, and all others what is left.
 func (r *waysRig) untilDivided() {
 	r.Helper()
 	r.until("the ways are divided", func() bool {
 		cpus := r.cpus(r.service)
 		return !slices.ContainsFunc(r.model.Domains, func(domain int) bool {
-			want := map[string]uint64{"": r.full, "other": r.full, r.serviceGroup: r.full, r.batchGroup: r.full}
+			want := map[string]uint64{"": r.full, "other": r.full, r.serviceGroup: r.full, r.batchGroup: r.full, r.unlistedGroup: r.full}
 			if slices.ContainsFunc(r.machine, func(cpu topology.CPU) bool { return cpu.Cache == domain && cpus.Has(cpu.ID) }) {
-				want[r.batchGroup], want[r.serviceGroup] = r.full>>2, r.full&^(r.full>>2)
+				want[r.batchGroup], want[r.unlistedGroup], want[r.serviceGroup] = r.full>>2, r.full>>2, r.full&^(r.full>>2)
 			}
-			return !maps.Equal(r.model.Masks(domain), want)
+			return !maps.Equal(r.model.Masks(domain), want) || r.model.GroupOn(0) != r.unlistedGroup
 		})
 	})
 }
@@ -93,10 +95,11 @@ func TestWaysAreDividedRepairedAndGivenBack(t *testing.T) {
 				return occupancy != nil && *occupancy > 0
 			})
 
+			disturbed := r.script.disturbed.Load()
 			r.write(filepath.Join(r.model.Root, r.batchGroup, "schemata"), fmt.Sprintf("%s:999=3\n", resource))
 			r.untilLogged("another program changed")
 			r.untilDivided()
-			r.until("the policy is told", func() bool { return r.script.disturbed.Load() > 0 })
+			r.until("the policy is told", func() bool { return r.script.disturbed.Load() > disturbed })
 
 			r.must(Pause(t.Context(), r.stateDir))
 			r.wantNoGroups()
@@ -106,6 +109,21 @@ func TestWaysAreDividedRepairedAndGivenBack(t *testing.T) {
 			r.wantNoGroups()
 		})
 	}
+}
+
+func TestWaysComeOnceTheLockIsFreeAndReturnAfterARemoval(t *testing.T) {
+	r := newWaysRig(t, resctrltest.Intel())
+	lock, err := os.Open(r.model.Root)
+	r.must(err)
+	defer lock.Close()
+	r.must(unix.Flock(int(lock.Fd()), unix.LOCK_EX))
+	r.start()
+	r.untilSplit()
+	r.untilLogged("lslocks")
+	r.must(unix.Flock(int(lock.Fd()), unix.LOCK_UN))
+	r.untilDivided()
+	r.must(os.Remove(filepath.Join(r.model.Root, r.unlistedGroup)))
+	r.untilDivided()
 }
 
 func TestWaysOfAKilledAgentAreRestored(t *testing.T) {

@@ -106,6 +106,15 @@ func (r *rig) populate(group *cgroupfs.Scratch) {
 	r.must(err)
 }
 
+func eventually(t *testing.T, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(2 * time.Minute); !holds(); time.Sleep(50 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("gave up waiting")
+		}
+	}
+}
+
 func TestDescendantsFollowAndComeBack(t *testing.T) {
 	r := newRig(t)
 	job, pinned := testenv.Child(t, r.batch, "job"), testenv.Child(t, r.batch, "pinned")
@@ -200,7 +209,7 @@ func TestWhatLeavesTheLayoutIsRestored(t *testing.T) {
 	r.write(r.weightFile(r.batch), "300")
 	r.sync()
 	r.confine(r.batch, r.last)
-	r.must(r.SetYield(true))
+	r.must(r.SetStance(Yielding))
 	r.wantFile(r.batch.CPUFile("cpu.idle"), "1")
 	r.layout.Batch = nil
 	r.sync()
@@ -213,7 +222,7 @@ func TestLeavingTheIdleClassKeepsTheWeight(t *testing.T) {
 	r := newRig(t)
 	r.write(r.weightFile(r.batch), "300")
 	r.sync()
-	r.must(errors.Join(r.SetYield(true), r.SetYield(false)))
+	r.must(errors.Join(r.SetStance(Yielding), r.SetStance(Unchanged)))
 	r.wantFile(r.weightFile(r.batch), "300")
 	if report := r.sync(); len(report.Overwrites) > 0 {
 		t.Errorf("the manager takes its own writes for another's: %v", report.Overwrites)
@@ -227,14 +236,14 @@ func TestTheIdleClassGoesWhereTheBranchesPart(t *testing.T) {
 	if !r.sync().IdleClass {
 		t.Error("no idle class in a branch that is all batch")
 	}
-	r.must(r.SetYield(true))
+	r.must(r.SetStance(Yielding))
 	r.wantFile(r.batch.CPUFile("cpu.idle"), "1")
 
 	testenv.Child(t, r.batch, "bystander")
 	if report := r.sync(); report.IdleClass || len(report.Problems) != 1 {
 		t.Errorf("with a bystander in the branch: %+v", report)
 	}
-	r.must(r.SetYield(true))
+	r.must(r.SetStance(Yielding))
 	r.wantFile(r.batch.CPUFile("cpu.idle"), "0")
 	r.wantFile(r.weightFile(job), r.weightRules().lowest)
 	r.must(r.Release())
@@ -247,7 +256,7 @@ func TestAnOwnersIdleClassIsLeftAlone(t *testing.T) {
 	if !r.sync().IdleClass {
 		t.Error("the idle class is not reported")
 	}
-	r.must(errors.Join(r.SetYield(false), r.Release()))
+	r.must(errors.Join(r.SetStance(Unchanged), r.Release()))
 	r.wantFile(r.batch.CPUFile("cpu.idle"), "1")
 }
 
@@ -291,7 +300,7 @@ func TestGroupsWithoutControllers(t *testing.T) {
 	}
 	r.layout = Layout{Services: []Service{{service, false}}, Batch: []string{batch}, IdleClass: true}
 	report := r.sync()
-	r.must(errors.Join(r.Group(batch).SetCPUs(r.last), r.SetYield(true)))
+	r.must(errors.Join(r.Group(batch).SetCPUs(r.last), r.SetStance(Yielding)))
 	if r.Group(service).Allowed != r.all {
 		t.Errorf("the service is allowed %v", r.Group(service).Allowed)
 	}
@@ -327,7 +336,7 @@ func TestAReadOnlyManagerWritesNothing(t *testing.T) {
 		t.Error("it does not report what could be done")
 	}
 	r.confine(r.batch, r.last)
-	r.must(r.SetYield(true))
+	r.must(r.SetStance(Yielding))
 	r.wantCPUs(r.batch, r.all)
 	r.wantFile(r.batch.CPUFile("cpu.idle"), "0")
 }
@@ -350,7 +359,7 @@ func TestWritesDoNotAllocate(t *testing.T) {
 	batch := r.Group(r.batch.Name)
 	var err error
 	if allocations := testing.AllocsPerRun(20, func() {
-		err = errors.Join(err, batch.SetCPUs(r.first), r.SetYield(true), batch.SetCPUs(r.last), r.SetYield(false))
+		err = errors.Join(err, batch.SetCPUs(r.first), r.SetStance(Yielding), batch.SetCPUs(r.last), r.SetStance(Unchanged))
 	}); allocations > 0 || err != nil {
 		t.Errorf("%v allocations, %v", allocations, err)
 	}

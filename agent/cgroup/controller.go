@@ -74,7 +74,7 @@ func (m *Manager) enable(controller, name string) error {
 	}
 	entry := k.entry(journal.Controller, controller)
 	if slices.Contains(m.enabled, entry) {
-		m.report.Overwrites = append(m.report.Overwrites, Overwrite{Path: k.path, Value: "-" + controller, Owner: owner(name)})
+		m.report.Overwrites = append(m.report.Overwrites, Overwrite{Path: k.path, Value: "-" + controller, Owner: m.owner(name)})
 	} else {
 		m.enabled = slices.DeleteFunc(m.enabled, func(e journal.Entry) bool { return !exists(e.Path) || e.Path == k.path && e.Inode != k.inode })
 		m.enabled = append(m.enabled, entry)

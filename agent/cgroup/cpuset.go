@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"tailor/agent/journal"
 	"tailor/agent/topology"
 )
@@ -19,6 +21,7 @@ type cpuset struct {
 	dir      string
 	cpus     topology.CPUSet // what the file holds
 	original topology.CPUSet // what its owner asked for; empty on v2 means the parent's
+	barred   topology.CPUSet // what siblings have claimed for themselves; looked for only after a refusal
 	children map[string]*cpuset
 	// spared is set where only the descendants are narrowed, because their owner's writes, which on v1
 	// must fit within this list, would fail. A group with processes of its own cannot be spared.
@@ -55,6 +58,9 @@ func (c *cpuset) entries() (entries []journal.Entry) {
 
 // within returns what c's owner would have it run on inside a parent with the given CPUs.
 func (c *cpuset) within(parent topology.CPUSet) topology.CPUSet {
+	if parent = parent.Without(c.barred); parent.Empty() {
+		return c.cpus
+	}
 	if common := c.original.Intersect(parent); !common.Empty() {
 		return common
 	}
@@ -63,6 +69,17 @@ func (c *cpuset) within(parent topology.CPUSet) topology.CPUSet {
 
 // move confines c and its descendants. Each list stays within its parent's at every moment.
 func (c *cpuset) move(to topology.CPUSet) error {
+	err := c.moveTree(to)
+	// While c was narrow, a sibling may have claimed the CPUs that it had left.
+	if c.v1 && errors.Is(err, unix.EINVAL) {
+		if c.barred = claimedBeside(c.dir, c.v1); !to.Intersect(c.barred).Empty() && !to.Without(c.barred).Empty() {
+			return c.moveTree(to.Without(c.barred))
+		}
+	}
+	return err
+}
+
+func (c *cpuset) moveTree(to topology.CPUSet) error {
 	own := to
 	if c.spared {
 		own = c.cpus
@@ -99,6 +116,9 @@ func (c *cpuset) store(cpus topology.CPUSet) error {
 // reports so. parent is what the parent has, which on v1 shrinks with c when a CPU goes offline.
 func (c *cpuset) refresh(parent topology.CPUSet) (overwritten bool, err error) {
 	c.spared = c.spared && !hasOwnProcesses(c.dir)
+	if !c.barred.Empty() {
+		c.barred = claimedBeside(c.dir, c.v1)
+	}
 	changed, err := c.reread()
 	if !changed {
 		return false, err
@@ -113,6 +133,31 @@ func (c *cpuset) refresh(parent topology.CPUSet) (overwritten bool, err error) {
 		c.original = found
 	}
 	return overwritten, nil
+}
+
+// claimedBeside returns the CPUs that a cgroup must stay off for its siblings' sake. On v1 the kernel
+// refuses an overlap where either side is exclusive. On v2 it takes it, and voids the sibling's partition.
+func claimedBeside(dir string, v1 bool) (claimed topology.CPUSet) {
+	read := func(dir, file string) string {
+		value, _ := readLine(filepath.Join(dir, file)) // what is absent claims nothing
+		return value
+	}
+	exclusive := func(dir string) bool {
+		if v1 {
+			return read(dir, "cpuset.cpu_exclusive") == "1"
+		}
+		// A partition with a list of exclusive CPUs survives the overlap.
+		partition := read(dir, "cpuset.cpus.partition")
+		return (partition == "root" || partition == "isolated") && read(dir, "cpuset.cpus.exclusive") == ""
+	}
+	own := exclusive(dir)
+	for _, name := range subgroups(filepath.Dir(dir)) {
+		if sibling := filepath.Join(filepath.Dir(dir), name); sibling != dir && (own || exclusive(sibling)) {
+			cpus, _ := topology.ParseCPUs(read(sibling, cpusFile))
+			claimed = claimed.Union(cpus)
+		}
+	}
+	return claimed
 }
 
 // scan is one pass over the descendants of a v1 cpuset.

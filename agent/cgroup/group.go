@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"tailor/agent/topology"
+	"tailor/agent/truce"
 	"tailor/internal/cgroupfs"
 )
 
@@ -26,27 +27,36 @@ type Group struct {
 	top   *cpuset         // nil where nothing is written
 	given topology.CPUSet // by the last SetCPUs, for a top whose own list is spared
 	lent  []topology.CPUSet
-	truce truce
+	truce truce.Truce
 
 	inCPUSet, inCPU bool // its processes were seen in its groups under those v1 mounts
 }
 
-// SetCPUs confines the group to those of cpus that it is allowed. If there is none, it keeps one of
-// its own. A group that is not Movable is left alone, and one that is disputed gets what its owner wrote.
-func (g *Group) SetCPUs(cpus topology.CPUSet) error {
-	switch {
-	case g.top == nil:
-		return nil
-	case g.truce.active:
-		// On v1 the owner's write did not reach the descendants, which must not stay narrow meanwhile.
-		g.given = g.top.cpus
-		return g.top.move(g.given)
+// Fit returns where the group runs when it is given cpus: on those of them that it is allowed, or if
+// there is none on one of its own. A group that is not Movable stays where it is.
+func (g *Group) Fit(cpus topology.CPUSet) topology.CPUSet {
+	if !g.Movable {
+		return g.Allowed
 	}
 	if cpus = cpus.Intersect(g.Allowed); cpus.Empty() {
 		for cpu := range g.Allowed.All() {
 			cpus = topology.CPUs(cpu)
 		}
 	}
+	return cpus
+}
+
+// SetCPUs confines the group to Fit(cpus). One that is disputed gets what its owner wrote.
+func (g *Group) SetCPUs(cpus topology.CPUSet) error {
+	switch {
+	case g.top == nil:
+		return nil
+	case g.truce.Active():
+		// On v1 the owner's write did not reach the descendants, which must not stay narrow meanwhile.
+		g.given = g.top.cpus
+		return g.top.move(g.given)
+	}
+	cpus = g.Fit(cpus)
 	// A list that inherits cannot always be emptied again, so it is left alone for as long as possible.
 	if g.top.cpus.Empty() && g.top.original.Empty() && cpus == g.Allowed {
 		return nil
@@ -108,6 +118,9 @@ func (m *Manager) syncGroup(g *Group, confine bool) (err error) {
 		if err := m.acquireGroup(g); err != nil || g.top == nil {
 			return err
 		}
+	}
+	if taken := g.top.original.Intersect(g.top.barred); !taken.Empty() {
+		m.problem(g.name, "has lost CPUs "+taken.String()+" to an exclusive cpuset beside it", "take them out of that cpuset")
 	}
 	if m.strayed(g.name, m.mounts.CPUSet, &g.inCPUSet) {
 		m.problem(g.name, "has processes, but none of them is in its cpuset under "+m.mounts.CPUSet, joinRemedy(m.mounts.CPUSet, g.name))

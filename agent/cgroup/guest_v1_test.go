@@ -34,19 +34,15 @@ func moveCPUSetToV1(t *testing.T) {
 	})
 }
 
-func eventually(t *testing.T, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(2 * time.Minute); !holds(); time.Sleep(50 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("gave up waiting")
-		}
-	}
+func TestGuestOnV1(t *testing.T) {
+	testenv.Guest(t)
+	moveCPUSetToV1(t)
+	t.Run("an exclusive sibling", func(t *testing.T) { testClaimedCPUs(t, "cpuset.cpu_exclusive", "1") })
+	t.Run("hotplug is not taken for another writer", testHotplugOnV1)
 }
 
 // On v1 the kernel itself strikes an offline CPU from cpuset.cpus, and never puts it back.
-func TestGuestHotplugOnV1IsNotTakenForAnotherWriter(t *testing.T) {
-	testenv.Guest(t)
-	moveCPUSetToV1(t)
+func testHotplugOnV1(t *testing.T) {
 	r := newRig(t)
 	job := testenv.Child(t, r.batch, "job")
 	r.populate(job)

@@ -102,17 +102,22 @@ func (k *knob) reread() (changed bool, err error) {
 	return true, nil
 }
 
+// verify fails if the file no longer holds what was last read or written.
+func (k *knob) verify() error {
+	found, err := k.read()
+	if err == nil && !bytes.Equal(found, k.held) {
+		return &fs.PathError{Op: "write", Path: k.path, Err: errOverwritten}
+	}
+	return err
+}
+
 // write stores a line unless the file has it already. It allocates only to fail.
 func (k *knob) write(line []byte) error {
 	if bytes.Equal(line, k.held) {
 		return nil
 	}
-	found, err := k.read()
-	if err != nil {
+	if err := k.verify(); err != nil {
 		return err
-	}
-	if !bytes.Equal(found, k.held) {
-		return &fs.PathError{Op: "write", Path: k.path, Err: errOverwritten}
 	}
 	if _, err := unix.Pwrite(k.fd, line, 0); err != nil {
 		return &fs.PathError{Op: "write", Path: k.path, Err: err}

@@ -2,7 +2,7 @@
 // that keep the cpuset and cpu controllers on v1.
 //
 // No file is written before its original value is in the journal. Files stay open, only changes are
-// written, and Group.SetCPUs and Manager.SetYield do not allocate. A value that another writer stores
+// written, and Group.SetCPUs and Manager.SetStance do not allocate. A value that another writer stores
 // becomes the new original. Everything slow is in Manager.Sync. Nothing here is safe for concurrent use.
 package cgroup
 
@@ -11,6 +11,7 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	"tailor/agent/journal"
@@ -33,7 +34,7 @@ type Service struct {
 
 // Report is what Sync found.
 type Report struct {
-	// IdleClass reports that SetYield makes all of batch yield to every service at once.
+	// IdleClass reports that Yielding makes all of batch yield to every service at once.
 	IdleClass bool
 	// Disputed reports that some cgroup is being left to another writer for now.
 	Disputed   bool
@@ -52,15 +53,24 @@ type Manager struct {
 	refused map[string]error // by controller and cgroup
 	unsaved bool
 	report  Report
+
+	systemdVersion func() int
+
+	lapse *time.Timer // ends the Equal stance
+	mu    sync.Mutex  // keeps it away from the classes while they change
 }
 
 // NewManager returns a manager that passes all original values to save before it changes any. With a
 // nil save it only reads and reports.
 func NewManager(mounts cgroupfs.Mounts, save func([]journal.Entry) error) *Manager {
-	return &Manager{
-		mounts: mounts, save: save, now: time.Now,
+	m := &Manager{
+		mounts: mounts, save: save, now: time.Now, systemdVersion: sync.OnceValue(askSystemdVersion),
 		groups: map[string]*Group{}, classes: map[string]*class{}, refused: map[string]error{},
 	}
+	// The caller meets any failure again when it comes back.
+	m.lapse = time.AfterFunc(longestEqual, func() { _ = m.SetStance(Yielding) })
+	m.lapse.Stop()
+	return m
 }
 
 // Group returns a cgroup of the layout, or nil if it did not exist at the last Sync.
@@ -105,6 +115,8 @@ func (m *Manager) Sync(layout Layout) (Report, error) {
 		}
 		keep(m.syncGroup(m.groups[name], confine[name]))
 	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	keep(m.syncClasses(services, batch, layout.IdleClass))
 	if m.unsaved {
 		saveErr := m.save(m.entries())
@@ -134,6 +146,8 @@ func (m *Manager) entries() []journal.Entry {
 
 // Release puts every original value back and closes the files. The manager can then be used again.
 func (m *Manager) Release() (err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	// A last look, so that what an owner has just written is what stays. Restore meets any fault again.
 	for _, g := range m.groups {
 		if g.top != nil {

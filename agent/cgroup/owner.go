@@ -1,43 +1,64 @@
 package cgroup
 
 import (
+	"fmt"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
 )
 
-// The owners that treat a failed write to a cgroup as fatal to what they were doing.
+// The programs that manage cgroups, as messages name them.
 const (
 	kubelet          = "the kubelet"
 	containerRuntime = "a container runtime"
+	libvirt          = "libvirt"
+	systemd          = "systemd"
+	unknownOwner     = "another program"
 )
 
+// idleAwareSystemd is the first systemd that, on v2, leaves the idle class before it writes a weight.
+const idleAwareSystemd = 252
+
 var (
-	containerID = regexp.MustCompile(`[0-9a-f]{64}`)
+	container = regexp.MustCompile(`[0-9a-f]{64}|^lxc\.payload\.`)
+	unit      = regexp.MustCompile(`\.(slice|service|scope)$`)
 	// podLevel matches the kubelet's groups for all pods, a QoS class and one pod, under either cgroup driver.
 	podLevel = regexp.MustCompile(`^(kubepods|besteffort|burstable|pod[0-9a-f-]+|.*kubepods.*\.slice)$`)
 )
 
 // owner guesses from a cgroup's name which program manages it. The kernel does not say who wrote a file.
-func owner(name string) string {
-	switch {
-	case strings.Contains(name, "kubepods"):
+func (m *Manager) owner(name string) string {
+	switch base := filepath.Base(name); {
+	case underKubelet(name):
 		return kubelet
-	case containerID.MatchString(filepath.Base(name)):
+	case container.MatchString(base):
 		return containerRuntime
-	case strings.HasSuffix(name, ".slice"), strings.HasSuffix(name, ".service"), strings.HasSuffix(name, ".scope"):
-		return "systemd"
+	case strings.Contains(base, "libvirt"):
+		return libvirt
+	// systemd runs in init.scope, which unlike /run/systemd can be seen from a container.
+	case unit.MatchString(base) && exists(filepath.Join(m.mounts.Unified, "init.scope")):
+		return systemd
 	}
-	return "another program"
+	return unknownOwner
 }
 
-// toleratesIdle reports that a cgroup's owner carries on when the idle class makes a write to the weight fail.
-func toleratesIdle(name string) bool {
-	who := owner(name)
-	return who != kubelet && who != containerRuntime
+// toleratesIdle reports that no known owner has a write to a cgroup's weight that the idle class would fail.
+func (m *Manager) toleratesIdle(name string) bool {
+	who := m.owner(name)
+	return who == unknownOwner || who == systemd && !m.mounts.CPUV1() && m.systemdVersion() >= idleAwareSystemd
 }
+
+// askSystemdVersion returns 0 where systemctl is out of reach, as in a container.
+func askSystemdVersion() (version int) {
+	output, _ := exec.Command("systemctl", "--version").Output()
+	_, _ = fmt.Sscanf(string(output), "systemd %d", &version)
+	return version
+}
+
+func underKubelet(name string) bool { return strings.Contains(name, "kubepods") }
 
 // aboveContainers reports that the kubelet starts containers below a cgroup, with CPUs of its own choosing.
 func aboveContainers(name string) bool {
-	return owner(name) == kubelet && podLevel.MatchString(filepath.Base(name))
+	return underKubelet(name) && podLevel.MatchString(filepath.Base(name))
 }

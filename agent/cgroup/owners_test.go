@@ -2,9 +2,11 @@ package cgroup
 
 import (
 	"errors"
+	"path/filepath"
 	"strings"
 	"testing"
 
+	"tailor/internal/cgroupfs"
 	"tailor/internal/testenv"
 )
 
@@ -42,6 +44,8 @@ func TestWritesToAChildDoNotStopAServiceFromGrowing(t *testing.T) {
 func TestTheKubeletAndRuntimesCanStillWriteWeights(t *testing.T) {
 	for name, who := range map[string]string{
 		"kubepods-besteffort.slice":                     kubelet,
+		"lxc.payload.builder":                           containerRuntime,
+		"qemu-1-builder.libvirt-qemu":                   libvirt,
 		"docker-" + strings.Repeat("5e", 32) + ".scope": containerRuntime,
 	} {
 		r := newRig(t)
@@ -50,12 +54,12 @@ func TestTheKubeletAndRuntimesCanStillWriteWeights(t *testing.T) {
 		if r.sync().IdleClass {
 			t.Errorf("the idle class is reported for %s", name)
 		}
-		r.must(r.SetYield(true))
+		r.must(r.SetStance(Yielding))
 		r.write(r.weightFile(group), "300")
 		if got := r.sync().Overwrites; len(got) != 1 || got[0].Owner != who {
 			t.Errorf("noticed %v", got)
 		}
-		r.must(errors.Join(r.SetYield(true), r.Release()))
+		r.must(errors.Join(r.SetStance(Yielding), r.Release()))
 		r.wantFile(r.weightFile(group), "300")
 	}
 }
@@ -89,7 +93,7 @@ func TestAnOwnerMayChooseTheIdleClassAfterACrash(t *testing.T) {
 	r := newRig(t)
 	r.layout.IdleClass = false
 	r.sync()
-	r.must(r.SetYield(true))
+	r.must(r.SetStance(Yielding))
 	r.write(r.batch.CPUFile(idleFile), "1")
 	r.must(Restore(r.mounts, r.saved))
 	r.wantFile(r.batch.CPUFile(idleFile), "1")
@@ -105,4 +109,73 @@ func TestProcessesDirectlyInAKubeletGroupAreConfined(t *testing.T) {
 	r.wantCPUs(pods, r.last)
 	r.must(Restore(r.mounts, r.saved))
 	r.wantCPUs(pods, r.all)
+}
+
+func TestAUnitGetsTheIdleClassOnlyWhereSystemdBearsIt(t *testing.T) {
+	for _, version := range []int{-1, 0, 249, 252} { // none runs; it is unknown
+		r := newRig(t)
+		slice := testenv.Child(t, r.top, "batch.slice")
+		if version >= 0 {
+			testenv.Child(t, r.top, "init.scope")
+		}
+		below := func(mount string) string { return filepath.Join(mount, r.top.Name) }
+		r.mounts = cgroupfs.Mounts{Unified: below(r.mounts.Unified), CPUSet: below(r.mounts.CPUSet), CPU: below(r.mounts.CPU)}
+		r.layout = Layout{Services: []Service{{"service", false}}, Batch: []string{"batch.slice"}, IdleClass: true}
+		r.systemdVersion = func() int { return version }
+		want, report := version < 0 || version == 252 && !r.mounts.CPUV1(), r.sync()
+		r.must(r.SetStance(Yielding))
+		if report.IdleClass != want || inIdleClass(slice.CPUFile("")) != want || (len(report.Problems) == 0) != want {
+			t.Errorf("under systemd %d: %+v", version, report)
+		}
+		if want {
+			continue
+		}
+		r.write(r.weightFile(slice), "300")
+		// The remedy that it gives.
+		r.write(slice.CPUFile(idleFile), "1")
+		if report := r.sync(); !report.IdleClass || len(report.Problems) > 0 {
+			t.Errorf("once the operator has chosen the idle class: %+v", report)
+		}
+	}
+}
+
+func TestOnlyAPodsOwnWeightIsLowered(t *testing.T) {
+	r := newRig(t)
+	class := testenv.Child(t, testenv.Child(t, r.top, "kubepods"), "burstable")
+	pod := testenv.Child(t, class, "pod0a-1b")
+	r.layout.Batch = []string{pod.Name}
+	if report := r.sync(); report.IdleClass || len(report.Problems) > 0 {
+		t.Errorf("got %+v", report)
+	}
+	r.must(r.SetStance(Yielding))
+	r.wantFile(r.weightFile(class), r.weightRules().standard)
+	r.wantFile(r.weightFile(pod), r.weightRules().lowest)
+}
+
+func TestTheIdleClassDoesNotEraseAnUnseenWeight(t *testing.T) {
+	r := newRig(t)
+	r.sync()
+	r.write(r.weightFile(r.batch), "300")
+	if err := r.SetStance(Yielding); !Outdated(err) {
+		t.Errorf("got %v", err)
+	}
+	r.sync()
+	r.must(errors.Join(r.SetStance(Yielding), r.Release()))
+	r.wantFile(r.weightFile(r.batch), "300")
+}
+
+func TestAnEqualStanceIsUndoneByACrashOrAHang(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.write(r.batch.CPUFile(idleFile), "1")
+	r.sync()
+	r.must(r.SetStance(Equal))
+	eventually(t, func() bool { return inIdleClass(r.batch.CPUFile("")) })
+	if report := r.sync(); len(report.Overwrites) > 0 {
+		t.Errorf("got %+v", report)
+	}
+	r.must(r.classes[r.batch.Name].set(Equal))
+	r.wantFile(r.weightFile(r.batch), r.weightRules().standard)
+	r.must(Restore(r.mounts, r.saved))
+	r.wantFile(r.batch.CPUFile(idleFile), "1")
 }

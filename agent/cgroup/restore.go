@@ -109,8 +109,11 @@ func (r *restoration) restoreCPUs(dir string) error {
 	if r.mounts.CPUSetV1() {
 		return top.move(top.within(parent))
 	}
+	if top.cpus == top.original {
+		return nil
+	}
 	// Most kernels refuse to empty the list of a group that has processes.
-	if err := top.store(top.original); !errors.Is(err, unix.ENOSPC) {
+	if err := top.store(top.original.Without(claimedBeside(dir, false))); !errors.Is(err, unix.ENOSPC) {
 		return err
 	}
 	r.filled = append(r.filled, top.path)

@@ -115,8 +115,11 @@ func (r *Report) checkRoom(cfg *config.Config, ways *resctrl.FS) {
 			needed++
 		}
 	}
+	if slices.ContainsFunc(cfg.Services, func(s config.Service) bool { return s.Isolation == config.Exclusive && s.Manages(config.Ways) }) {
+		needed++ // for the unlisted
+	}
 	if room, err := ways.Room(resctrl.ClaimFor(cfg.StateDir)); !r.fail("resctrl", err) && room < needed {
-		r.add(Limited, "resctrl", fmt.Sprintf("batch and the services need %d groups, and the CPU has %d left", needed, room),
+		r.add(Limited, "resctrl", fmt.Sprintf("this config needs %d groups, and the CPU has %d left", needed, room),
 			"remove unused directories from "+ways.Root+"; batch comes first, then the services in the config's order")
 	}
 }

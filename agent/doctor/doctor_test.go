@@ -131,7 +131,7 @@ listen: %s
 	}
 	r.want(t, Failed, "state", "tailor restore")
 	r.want(t, Limited, "metrics", "set listen")
-	r.want(t, Limited, "resctrl", "need 3 groups, and the CPU has 2 left")
+	r.want(t, Limited, "resctrl", "needs 3 groups, and the CPU has 2 left")
 }
 
 func TestConfigsThatCannotStartFail(t *testing.T) {

@@ -183,7 +183,7 @@ func (r *Report) testWays(ctx context.Context, s subject, fs *resctrl.FS) (err e
 		applyErr := groups.Apply(&control.Placement{Batch: control.Slot{Masks: masks}})
 		_, assignErr := groups.Assign(nil, []string{s.Dir()})
 		_, workErr := s.work(ctx, 500*time.Millisecond)
-		changed, checkErr := groups.Check()
+		changed, checkErr := groups.Check(time.Now())
 		if err := errors.Join(applyErr, assignErr, workErr, checkErr); err != nil {
 			return err
 		}

@@ -81,7 +81,7 @@ func Restore(claim Claim) error {
 
 // lockDirectory takes the advisory lock that resctrl's users share. Closing the file releases it.
 func lockDirectory(root string) (*os.File, error) {
-	const patience = 2 * time.Second
+	const patience = 500 * time.Millisecond // the control loop waits for it
 	dir, err := os.Open(root)
 	if err != nil {
 		return nil, err

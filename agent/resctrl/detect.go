@@ -2,7 +2,8 @@
 //
 // It never mounts the filesystem, never writes the root group's masks and never touches another
 // owner's group or threads. It hands out only ways that the root group has, which is what the threads
-// had before. So removing the groups of one Claim undoes everything.
+// had before, and it narrows the root group's threads by binding their CPUs to a group of its own. So
+// removing the groups of one Claim undoes everything.
 package resctrl
 
 import (

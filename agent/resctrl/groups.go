@@ -4,40 +4,48 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 
 	"github.com/intel/goresctrl/pkg/rdt"
 
-	"tailor/agent/control"
+	"tailor/agent/truce"
 )
 
-// Groups are the resctrl groups of one claim. Apply is for the control step; the other methods are
-// slow, and may run beside it.
+// Groups are the resctrl groups of one claim. Apply, Astray and Check are for the control loop; the
+// other methods are slow, and may run beside it.
 type Groups struct {
-	fs    *FS
-	claim Claim
-	// members holds batch and then the services that have a group.
-	members []*member
+	fs       *FS
+	claim    Claim
+	members  []*member // batch and then the services that have a group
+	unlisted *member   // for the root group's threads; nil if they keep every way
+	all      []*member // members, and then unlisted
 	// Ungrouped names the last services, for which the hardware had no group left. They keep every way
 	// and batch is still kept out of theirs, but they are not confined or monitored.
 	Ungrouped []string
 
-	mu      sync.Mutex // guards the members' schemata and masks, and what follows
-	command []byte
-	wanted  []uint64
+	astray        atomic.Bool
+	mu            sync.Mutex // guards what the members know of their schemata, and what follows
+	truce         truce.Truce
+	command, text []byte
+	wanted, spare []uint64
 }
 
-// member is a service, or batch, and its group.
+// unknown stands for a mask that tailor did not write. It never writes an empty one.
+const unknown = 0
+
+// member is a service, batch or the unlisted, and its group.
 type member struct {
 	name, class string
 	schemata    *os.File
-	masks       []uint64 // what the kernel holds for each domain; 0 if unknown
+	masks       []uint64 // what the kernel holds for each domain
+	overwritten bool     // and Check has yet to say so
+	removed     bool
 
 	group   rdt.CtrlGroup // guarded by library, as is traffic
 	traffic traffic
@@ -46,6 +54,19 @@ type member struct {
 // Create makes a group for batch and one for each service, all with every way and no threads. Store
 // the claim first, for Restore. If not even batch can have a group the error is an *AbsentError.
 func (f *FS) Create(claim Claim, services []string) (*Groups, error) {
+	return f.lockAndCreate(claim, services, false)
+}
+
+// CreateExclusive is Create for services that are confined to their ways. If a group is left over, it
+// keeps the root group's threads out of those ways too.
+func (f *FS) CreateExclusive(claim Claim, services []string) (*Groups, error) {
+	return f.lockAndCreate(claim, services, true)
+}
+
+// Exclusive reports that the root group's threads are kept out of the services' ways.
+func (g *Groups) Exclusive() bool { return g.unlisted != nil }
+
+func (f *FS) lockAndCreate(claim Claim, services []string, exclusive bool) (*Groups, error) {
 	if err := claim.validate(); err != nil {
 		return nil, err
 	}
@@ -53,7 +74,7 @@ func (f *FS) Create(claim Claim, services []string) (*Groups, error) {
 	if err != nil {
 		return nil, err
 	}
-	g, err := f.create(claim, services)
+	g, err := f.create(claim, services, exclusive)
 	lock.Close()
 	if err != nil {
 		return nil, errors.Join(err, g.Close())
@@ -62,10 +83,15 @@ func (f *FS) Create(claim Claim, services []string) (*Groups, error) {
 }
 
 func (f *FS) newGroups(claim Claim) *Groups {
-	return &Groups{fs: f, claim: claim, wanted: make([]uint64, len(f.domains)), command: make([]byte, 0, os.Getpagesize())}
+	// Room for L2 masks on every core of the largest host.
+	const longestSchemata = 32 << 10
+	return &Groups{
+		fs: f, claim: claim, command: make([]byte, 0, os.Getpagesize()), text: make([]byte, longestSchemata),
+		wanted: make([]uint64, len(f.domains)), spare: make([]uint64, len(f.domains)),
+	}
 }
 
-func (f *FS) create(claim Claim, services []string) (*Groups, error) {
+func (f *FS) create(claim Claim, services []string, exclusive bool) (*Groups, error) {
 	g := f.newGroups(claim)
 	room, err := f.Room(claim)
 	if err != nil {
@@ -79,7 +105,11 @@ func (f *FS) create(claim Claim, services []string) (*Groups, error) {
 	for i, name := range services[:grouped] {
 		g.members = append(g.members, &member{name: name, class: fmt.Sprintf("%d-%.64s", i, url.PathEscape(name))})
 	}
-	g.Ungrouped = services[grouped:]
+	g.Ungrouped, g.all = services[grouped:], g.members
+	if exclusive && len(g.members) < room {
+		g.unlisted = &member{name: "unlisted work", class: "unlisted"}
+		g.all = append(g.all, g.unlisted)
+	}
 
 	library.Lock()
 	defer library.Unlock()
@@ -102,31 +132,53 @@ func (g *Groups) makeGroups() error {
 	if err != nil {
 		return err
 	}
-	for _, m := range g.members {
+	for _, m := range g.all {
 		m.masks = make([]uint64, len(g.fs.domains))
 	}
 	if err := g.configure(); err != nil {
 		return g.fs.explain(fmt.Errorf("make resctrl groups in %s: %w", g.fs.Root, err))
 	}
-	for _, m := range g.members {
+	for _, m := range g.all {
 		group, found := rdt.GetClass(m.class)
 		if !found {
 			return fmt.Errorf("resctrl group %s was removed as soon as it was made", g.dir(m))
 		}
-		m.group = group
+		m.group, m.removed = group, false
 		m.schemata.Close()
-		if m.schemata, err = os.OpenFile(filepath.Join(g.fs.Root, g.dir(m), "schemata"), os.O_WRONLY, 0); err != nil {
+		if m.schemata, err = os.OpenFile(filepath.Join(g.fs.Root, g.dir(m), "schemata"), os.O_RDWR, 0); err != nil {
 			return err
 		}
 		// Threads must not escape the root group's limits on bandwidth and L2 by joining ours.
 		if err := g.write(m, []byte(otherLimits)); err != nil {
 			return err
 		}
-		if err := g.setMasks(m, nil); err != nil {
+		if err := errors.Join(g.want(m, nil), g.store(m)); err != nil {
 			return err
 		}
 	}
-	return nil
+	if g.unlisted == nil {
+		return nil
+	}
+	return g.bindUnlisted()
+}
+
+// Remake makes the groups again if Check has found one removed, unless that keeps happening. They then
+// have every way until the next Apply.
+func (g *Groups) Remake() error {
+	g.mu.Lock()
+	due := !g.truce.Active() && slices.ContainsFunc(g.all, func(m *member) bool { return m.removed && !m.overwritten })
+	g.mu.Unlock()
+	if !due {
+		return nil
+	}
+	lock, err := lockDirectory(g.fs.Root)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	library.Lock()
+	defer library.Unlock()
+	return g.makeGroups()
 }
 
 // configure has goresctrl make the groups. Its default of the whole cache could overlap a group that
@@ -142,7 +194,7 @@ func (g *Groups) configure() error {
 			ways[strconv.Itoa(domain.id)] = mask(domain)
 		}
 	}
-	for _, m := range g.members {
+	for _, m := range g.all {
 		classes[m.class] = object{}
 	}
 	config, err := json.Marshal(object{"partitions": object{"tailor": object{"l3Allocation": ways, "classes": classes}}})
@@ -157,110 +209,9 @@ func (g *Groups) configure() error {
 
 func (g *Groups) dir(m *member) string { return string(g.claim) + m.class }
 
-// Apply puts a placement's masks in force, batch's first, with one write for each group that changes.
-// A slot without masks has every way. Apply does not allocate.
-//
-// It does not wait for the directory lock. That protects owners who look for unused ways, and none of
-// ours is ever unused, since the root group has them all.
-func (g *Groups) Apply(p *control.Placement) error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	var failures error
-	for i, m := range g.members {
-		slot := &p.Batch
-		if i > 0 {
-			slot = &p.Services[i-1]
-		}
-		if err := g.setMasks(m, slot.Masks); err != nil {
-			failures = errors.Join(failures, err)
-		}
-	}
-	return failures
-}
-
-func (g *Groups) setMasks(m *member, masks []uint64) error {
-	all := g.fs.allWays()
-	for i, domain := range g.fs.domains {
-		switch {
-		case len(masks) == 0 || masks[i] == all:
-			g.wanted[i] = domain.whole
-		case masks[i] == 0 || masks[i] > all:
-			return fmt.Errorf("mask %#x for %s is not within the %d ways of cache %d", masks[i], m.name, g.fs.Cache.Ways, domain.id)
-		default:
-			g.wanted[i] = masks[i] << domain.shift
-		}
-	}
-	if err := g.write(m, g.fs.appendChanges(g.command[:0], m.masks, g.wanted)); err != nil {
-		return err
-	}
-	copy(m.masks, g.wanted)
-	return nil
-}
-
-func (g *Groups) write(m *member, command []byte) error {
-	if len(command) == 0 {
-		return nil
-	}
-	if _, err := m.schemata.WriteAt(command, 0); err != nil {
-		return g.fs.explain(fmt.Errorf("set %q for %s: %w", string(command), m.name, err))
-	}
-	return nil
-}
-
-// Check reads the masks back and returns the schemata files that another writer has changed or
-// removed. The next Apply and Assign repair them.
-func (g *Groups) Check() (changed []string, err error) {
-	removed := false
-	for _, m := range g.members {
-		same, err := g.readBack(m)
-		if errors.Is(err, fs.ErrNotExist) {
-			removed = true
-		} else if err != nil {
-			return changed, err
-		}
-		if !same {
-			changed = append(changed, filepath.Join(g.fs.Root, g.dir(m), "schemata"))
-		}
-	}
-	if !removed {
-		return changed, nil
-	}
-	lock, err := lockDirectory(g.fs.Root)
-	if err != nil {
-		return changed, err
-	}
-	defer lock.Close()
-	library.Lock()
-	defer library.Unlock()
-	return changed, g.makeGroups()
-}
-
-func (g *Groups) readBack(m *member) (same bool, err error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	text, err := g.fs.read(g.dir(m), "schemata")
-	if err != nil {
-		return false, err
-	}
-	found, _, err := parseSchemata(text)
-	if err != nil {
-		return false, err
-	}
-	before := slices.Clone(m.masks)
-	for _, resource := range g.fs.resources {
-		for i, domain := range g.fs.domains {
-			// A domain whose CPUs are all offline is not listed.
-			if mask, online := found[resource][domain.id]; online && mask != m.masks[i] {
-				m.masks[i] = 0
-			}
-		}
-	}
-	return slices.Equal(before, m.masks), nil
-}
-
 // Close removes the groups. No other call may be in progress, or follow.
 func (g *Groups) Close() error {
-	for _, m := range g.members {
+	for _, m := range g.all {
 		m.schemata.Close()
 	}
 	return Restore(g.claim)

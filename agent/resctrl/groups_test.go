@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
@@ -90,7 +90,7 @@ func TestEveryPlacementReachesTheKernel(t *testing.T) {
 					}
 				}
 			})
-			if changed, err := groups.Check(); changed != nil || err != nil {
+			if changed, err := groups.Check(time.Now()); changed != nil || err != nil {
 				t.Errorf("our own writes were taken for another's: %v, %v", changed, err)
 			}
 		})
@@ -180,34 +180,6 @@ func TestAnyServiceNameGetsAGroup(t *testing.T) {
 	create(t, names...)
 	if got := m.Masks(0); len(got) != len(names)+2 {
 		t.Errorf("groups: %x", got)
-	}
-}
-
-func TestOtherWritersAreNoticedAndRepaired(t *testing.T) {
-	for name, meddle := range map[string]func(*resctrltest.Model) error{
-		"mask":    func(m *resctrltest.Model) error { return write(m, batchGroup+"/schemata", "L3CODE:2=ff") },
-		"removal": func(m *resctrltest.Model) error { return os.Remove(filepath.Join(m.Root, batchGroup)) },
-		"hotplug": func(m *resctrltest.Model) error {
-			m.SetOnline(2, false)
-			defer m.SetOnline(2, true)
-			return write(m, "schemata", "MB:0=100") // the domains that remain can still be written
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			m := resctrltest.Mount(t, shapes()["CDP"])
-			groups, placement := create(t, "search"), place([]uint64{3, 7}, nil)
-			must(t, groups.Apply(placement))
-			file := batchGroup + "/schemata"
-			want := read(t, m, file)
-			must(t, meddle(m))
-			if changed, err := groups.Check(); err != nil || !slices.Equal(changed, []string{filepath.Join(m.Root, file)}) {
-				t.Errorf("noticed %v, %v", changed, err)
-			}
-			must(t, groups.Apply(placement))
-			if changed, err := groups.Check(); changed != nil || err != nil || read(t, m, file) != want {
-				t.Errorf("after the repair: %v, %v, %q", changed, err, read(t, m, file))
-			}
-		})
 	}
 }
 

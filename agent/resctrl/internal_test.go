@@ -13,7 +13,7 @@ import (
 
 // sinkGroups returns groups that write to /dev/null, since the model would allocate in this process too.
 func sinkGroups(t testing.TB, services, domains int) (*Groups, *control.Placement) {
-	sink, err := os.OpenFile(os.DevNull, os.O_WRONLY, 0)
+	sink, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -27,6 +27,7 @@ func sinkGroups(t testing.TB, services, domains int) (*Groups, *control.Placemen
 		g.members = append(g.members, &member{schemata: sink, masks: make([]uint64, domains)})
 		p.Services = append(p.Services, p.Batch)
 	}
+	g.all = g.members
 	return g, p
 }
 
@@ -43,6 +44,15 @@ func TestApplyDoesNotAllocate(t *testing.T) {
 	g, p := sinkGroups(t, 3, 32)
 	if n := testing.AllocsPerRun(100, func() { applyChange(t, g, p) }); n != 0 {
 		t.Errorf("%v allocations", n)
+	}
+}
+
+func TestScanningDoesNotAllocate(t *testing.T) {
+	text, sum := []byte("    MB:0= 100\nL3CODE:0=00fff;12=f0\n"), uint64(0)
+	if n := testing.AllocsPerRun(1, func() {
+		_ = scanSchemata(text, func([]byte) {}, func(_ []byte, _ int, mask uint64) { sum |= mask << 4 })
+	}); n != 0 || sum != 0xfff0 {
+		t.Errorf("%v allocations, masks %x", n, sum)
 	}
 }
 

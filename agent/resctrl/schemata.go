@@ -1,9 +1,10 @@
 package resctrl
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"strconv"
-	"strings"
 )
 
 // l3Masks holds a group's masks by resource and cache id.
@@ -12,24 +13,35 @@ type l3Masks map[string]map[int]uint64
 // parseSchemata splits a schemata file into its L3 masks and the lines of all other resources.
 func parseSchemata(text string) (masks l3Masks, others string, err error) {
 	masks = l3Masks{}
-	for line := range strings.Lines(text) {
-		line = strings.TrimSpace(line)
-		resource, values, _ := strings.Cut(line, ":")
-		if resource != "L3" && resource != "L3CODE" && resource != "L3DATA" {
-			others += line + "\n"
+	err = scanSchemata([]byte(text), func(line []byte) { others += string(line) + "\n" }, func(resource []byte, id int, mask uint64) {
+		if masks[string(resource)] == nil {
+			masks[string(resource)] = map[int]uint64{}
+		}
+		masks[string(resource)][id] = mask
+	})
+	return masks, others, err
+}
+
+// scanSchemata visits each L3 mask, and each line of another resource. It allocates only to fail.
+func scanSchemata(text []byte, other func(line []byte), l3 func(resource []byte, id int, mask uint64)) error {
+	for line := range bytes.Lines(text) {
+		line = bytes.TrimSpace(line)
+		resource, values, _ := bytes.Cut(line, []byte(":"))
+		if name := string(resource); name != "L3" && name != "L3CODE" && name != "L3DATA" {
+			other(line)
 			continue
 		}
-		masks[resource] = map[int]uint64{}
-		for value := range strings.SplitSeq(values, ";") {
-			var id int
-			var mask uint64
-			if _, err := fmt.Sscanf(value, "%d=%x", &id, &mask); err != nil {
-				return nil, "", fmt.Errorf("schemata line %q: %w", line, err)
+		for value := range bytes.SplitSeq(values, []byte(";")) {
+			decimal, hex, _ := bytes.Cut(value, []byte("="))
+			id, idErr := strconv.Atoi(string(decimal))
+			mask, maskErr := strconv.ParseUint(string(bytes.TrimSpace(hex)), 16, 64)
+			if err := errors.Join(idErr, maskErr); err != nil {
+				return fmt.Errorf("schemata line %q: %w", string(line), err)
 			}
-			masks[resource][id] = mask
+			l3(resource, id, mask)
 		}
 	}
-	return masks, others, nil
+	return nil
 }
 
 // appendChanges appends the command that turns the masks have into want, or nothing if they are equal.

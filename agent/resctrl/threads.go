@@ -29,7 +29,8 @@ func (g *Groups) Assign(services []string, batch []string) (foreign int, err err
 			cgroups = services[i-1 : i]
 		}
 		left, failure := g.assign(m, cgroups)
-		if failure != nil {
+		// Check reports a group that has been removed.
+		if failure != nil && !vanished(failure) {
 			err = errors.Join(err, fmt.Errorf("put the threads of %s in their resctrl group: %w", m.name, failure))
 		}
 		foreign += left

@@ -87,7 +87,7 @@ func TestThreadsFollowTheirCgroups(t *testing.T) {
 	check("after a process left", 2)
 
 	must(t, os.Remove(filepath.Join(m.Root, searchGroup)))
-	_, err := groups.Check()
-	must(t, err)
+	_, err := groups.Check(time.Now())
+	must(t, err, groups.Remake())
 	check("after a group was removed", 2)
 }

@@ -141,6 +141,8 @@ func (d *directory) addGroupFiles(ctx context.Context) {
 	m, g := d.model, d.group
 	d.add(ctx, "tasks", func() string { return m.readTasks(g) },
 		func(text string, writer int) error { return m.writeTasks(g, text, writer) })
+	d.add(ctx, "cpus_list", func() string { return g.cpus.String() + "\n" },
+		func(text string, _ int) error { return m.writeCPUs(g, text) })
 	if g.values == nil {
 		return
 	}
@@ -167,7 +169,7 @@ func (d *directory) addGroupFiles(ctx context.Context) {
 func (d *directory) addRootFiles(ctx context.Context) {
 	m := d.model
 	d.addGroupFiles(ctx)
-	d.subdirectory(ctx, "mon_groups").spawn = func(name string) (*group, error) { return &group{name: name}, nil }
+	d.subdirectory(ctx, "mon_groups").spawn = m.makeMonitor
 	d.add(ctx, "info/last_cmd_status", func() string { return m.status + "\n" }, nil)
 	for name, value := range m.info() {
 		d.add(ctx, "info/"+name, func() string { return fmt.Sprintln(value) }, nil)

@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+
+	"tailor/agent/topology"
 )
 
 // refusal is an errno, and the text that goes with it in info/last_cmd_status.
@@ -34,6 +36,7 @@ type setting struct {
 type group struct {
 	name      string
 	values    map[setting]uint64
+	cpus      topology.CPUSet
 	exclusive bool
 	removed   bool
 }
@@ -43,6 +46,7 @@ type kernel struct {
 	Shape
 	root     *group
 	controls []*group       // the root first
+	monitors []*group       // the root's
 	owners   map[int]*group // by thread id; the root's threads are not listed
 	offline  map[int]bool   // by cache id
 	status   string
@@ -72,9 +76,44 @@ func (k *kernel) makeControl(name string) (*group, error) {
 }
 
 func (k *kernel) remove(g *group) {
-	g.removed = true
+	g.removed, k.root.cpus = true, k.root.cpus.Union(g.cpus)
+	k.monitors = slices.DeleteFunc(k.monitors, func(other *group) bool { return other == g })
 	k.controls = slices.DeleteFunc(k.controls, func(other *group) bool { return other == g })
 	maps.DeleteFunc(k.owners, func(_ int, owner *group) bool { return owner == g })
+}
+
+func (k *kernel) makeMonitor(name string) (*group, error) {
+	g := &group{name: name}
+	k.monitors = append(k.monitors, g)
+	return g, nil
+}
+
+// writeCPUs replaces a group's CPUs. It takes them from other groups, and returns the rest to the root.
+func (k *kernel) writeCPUs(g *group, list string) error {
+	cpus, err := topology.ParseCPUs(strings.TrimSpace(list))
+	var online topology.CPUSet
+	for _, control := range k.controls {
+		online = online.Union(control.cpus)
+	}
+	rivals, dropped := slices.Concat(k.controls, k.monitors), g.cpus.Without(cpus)
+	switch {
+	case err != nil:
+		return invalid("Bad CPU list/mask")
+	case !cpus.Without(online).Empty():
+		return invalid("Can only assign online CPUs")
+	case g == k.root && !dropped.Empty():
+		return invalid("Can't drop CPUs from default group")
+	case g.values == nil && !cpus.Without(k.root.cpus).Empty():
+		return invalid("Can only add CPUs to mongroup that belong to parent")
+	case g.values == nil:
+		rivals = k.monitors
+	}
+	for _, other := range rivals {
+		other.cpus = other.cpus.Without(cpus)
+	}
+	k.root.cpus = k.root.cpus.Union(dropped)
+	g.cpus = cpus
+	return nil
 }
 
 // heldByOthers returns the ways of the other groups, or of the exclusive ones among them.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -14,6 +15,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"tailor/agent/resctrl"
+	"tailor/agent/topology"
 	"tailor/internal/testenv"
 )
 
@@ -63,6 +65,9 @@ func Mount(t testing.TB, shape Shape) *Model {
 	if m.root, err = m.makeControl(""); err != nil {
 		t.Fatal(err)
 	}
+	if m.root.cpus, err = topology.Online(topology.Sysfs); err != nil {
+		t.Fatal(err)
+	}
 	root := &directory{model: m, group: m.root, spawn: m.makeControl}
 	var uncached time.Duration
 	server, err := fs.Mount(m.Root, root, &fs.Options{
@@ -107,6 +112,13 @@ func (m *Model) GroupOf(thread int) string {
 		return g.name
 	}
 	return ""
+}
+
+// GroupOn returns the name of the group whose masks the root group's threads run with on a CPU.
+func (m *Model) GroupOn(cpu int) string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.controls[slices.IndexFunc(m.controls, func(g *group) bool { return g.cpus.Has(cpu) })].name
 }
 
 // Commands returns the writes to schemata files since the last call, refused ones included.

@@ -1,0 +1,116 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+
+	"tailor/agent/cgroup"
+	"tailor/agent/control"
+	"tailor/agent/topology"
+	"tailor/policy"
+)
+
+// Apply implements control.Host. Batch leaves a CPU before a service is given it, and a service leaves
+// one before batch is. It is an equal only while it is confined to the CPUs of its turn.
+func (h *host) Apply(p *control.Placement) (err error) {
+	if h.DryRun {
+		h.announce(p)
+		return nil
+	}
+	batchCPUs, inTurn := p.Batch.CPUs, h.turn.on && p.BatchIdle
+	switch {
+	case inTurn:
+		batchCPUs = h.turnCPUs(p)
+	case p.BatchIdle:
+		err = h.cgroups.SetStance(cgroup.Yielding)
+	default:
+		err = h.cgroups.SetStance(cgroup.Unchanged)
+	}
+	for _, batch := range h.confinedBatch {
+		if !batch.CPUs().Without(batchCPUs).Empty() {
+			err = errors.Join(err, batch.SetCPUs(batchCPUs))
+		}
+	}
+	for i, s := range h.planned {
+		err = errors.Join(err, s.group.SetCPUs(h.cpusOf(s, p.Services[i].CPUs)))
+	}
+	for _, batch := range h.confinedBatch {
+		err = errors.Join(err, batch.SetCPUs(batchCPUs))
+	}
+	if inTurn && err == nil {
+		err = h.cgroups.SetStance(cgroup.Equal)
+	}
+	if h.ways.groups != nil {
+		err = errors.Join(err, h.ways.groups.Apply(p))
+	}
+	if h.applyErr, h.failedApplies = err, h.failedApplies+1; err == nil {
+		h.failedApplies = 0
+	}
+	h.astray = err != nil || h.intrudes(p)
+	h.disturbed = h.disturbed || h.astray
+	return err
+}
+
+// cpusOf returns a service's CPUs under a placement. A shared service keeps those that are not
+// tailor's to hand out: it may have threads pinned to isolated ones.
+func (h *host) cpusOf(s *service, placed topology.CPUSet) topology.CPUSet {
+	if !s.exclusive {
+		placed = placed.Union(s.group.Allowed.Without(h.pool))
+	}
+	return s.group.Fit(placed)
+}
+
+// batchCPUs returns where batch may really run, or in a dry run where it really would.
+func (h *host) batchCPUs(p *control.Placement) (cpus topology.CPUSet) {
+	for _, batch := range h.confinedBatch {
+		if h.DryRun {
+			cpus = cpus.Union(batch.Fit(p.Batch.CPUs))
+		} else {
+			cpus = cpus.Union(batch.CPUs())
+		}
+	}
+	return cpus
+}
+
+// intrudes reports that batch is on CPUs that a placement keeps it off: it cannot be moved, or is disputed.
+func (h *host) intrudes(p *control.Placement) bool {
+	return !h.batchCPUs(p).Intersect(h.pool).Without(p.Batch.CPUs).Empty()
+}
+
+// inForce returns what a service really has of the share that it holds, and where it may run.
+func (h *host) inForce(s *service, held policy.Share, p *control.Placement) (policy.Share, topology.CPUSet) {
+	cpus := s.group.CPUs()
+	if h.DryRun {
+		cpus = h.cpusOf(s, p.Services[s.slot].CPUs)
+	}
+	if h.intrudes(p) {
+		held.Cores = min(held.Cores, cpus.Intersect(h.pool).Without(h.batchCPUs(p)).Count())
+	}
+	return held, cpus
+}
+
+// announce logs what Apply would have done.
+func (h *host) announce(p *control.Placement) {
+	describe := func(name string, cpus topology.CPUSet, masks []uint64) string {
+		if len(masks) == 0 {
+			return fmt.Sprintf("%s on CPUs %v", name, cpus)
+		}
+		return fmt.Sprintf("%s on CPUs %v with cache masks %x", name, cpus, masks)
+	}
+	change := describe("batch", h.batchCPUs(p), p.Batch.Masks)
+	switch {
+	case len(h.confinedBatch) == 0:
+		change = "no batch"
+	case p.BatchIdle && h.idleClass:
+		change += " in the idle class"
+	case p.BatchIdle:
+		change += " at the lowest weight"
+	}
+	for i, s := range h.planned {
+		change += ", " + describe(s.Name, h.cpusOf(s, p.Services[i].CPUs), p.Services[i].Masks)
+	}
+	if change != h.announced {
+		h.announced = change
+		h.Log.Info("dry run: would run " + change)
+	}
+}

@@ -1,0 +1,129 @@
+package agent
+
+import (
+	"fmt"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"tailor/internal/cgroupfs"
+	"tailor/internal/testenv"
+)
+
+// play runs ten minutes of batch that gets one number of cores while it yields and another in a turn.
+func play(floor int, tick, threads, yielding, equal float64) (cores, inTurn float64) {
+	var t turn
+	ticks := int(600 / tick)
+	var waited float64
+	for i := range ticks {
+		got := yielding
+		if t.on {
+			got, inTurn = equal, inTurn+1
+		}
+		cores += got
+		// A wait may be reported only every 50 ms.
+		u := use{tick, got, 0}
+		if waited += threads - got; i%int(1+0.05/tick) == 0 {
+			u.waiting, waited = waited, 0
+		}
+		t.account(u, floor)
+	}
+	return cores / float64(ticks), inTurn / float64(ticks)
+}
+
+func TestTurnsGiveStarvedBatchItsDueAndNoMore(t *testing.T) {
+	if cores, _ := play(0, 0.02, 1, 0.003, 0.5); cores < 0.045 {
+		t.Errorf("a lone thread gets %.3f cores", cores)
+	}
+	rapid.Check(t, func(t *rapid.T) {
+		tick, threads := rapid.Float64Range(0.01, 1).Draw(t, "tick"), float64(rapid.IntRange(8, 1000).Draw(t, "threads"))
+		equal := rapid.Float64Range(0.3, 0.6).Draw(t, "share of a CPU as an equal")
+		if cores, _ := play(0, tick, threads, 0.003, equal); cores < 0.045 || cores > 0.1 {
+			t.Errorf("without a floor, batch gets %.3f cores", cores)
+		}
+		floor := rapid.IntRange(1, 4).Draw(t, "floor")
+		if cores, _ := play(floor, tick, threads, 0.003, equal*float64(floor)); cores < 0.7*equal*float64(floor) {
+			t.Errorf("batch gets %.3f cores of its floor", cores)
+		}
+		if _, inTurn := play(floor, tick, threads, float64(floor), 0); inTurn > 0 {
+			t.Error("batch that has its floor gets turns")
+		}
+		if _, inTurn := play(floor, tick, 0.3, 0.01, 0); inTurn > 0 {
+			t.Error("batch that seldom waits gets turns")
+		}
+	})
+}
+
+// starve has a spinner in batch compete for CPU 0 with one in the service or, given a floor, in an
+// unlisted group, which it returns. The owner has put batch in the idle class, as batch.slice does.
+func starve(t testing.TB, floor int) (r *rig, rival *cgroupfs.Scratch) {
+	r = newRig(t, fmt.Sprintf("%sbatch_floor: %d\n", shared, floor))
+	if rival = r.service; floor > 0 {
+		rival = testenv.Child(t, r.top, "unlisted")
+	}
+	r.write(r.batch.CPUFile("cpu.idle"), "1")
+	for _, group := range []*cgroupfs.Scratch{r.batch, rival} {
+		r.write(group.CPUSetFile("cpuset.cpus"), "0")
+		spinner := group.Command(t.Context(), "sh", "-c", "while :; do :; done")
+		r.must(spinner.Start())
+		t.Cleanup(func() { _ = spinner.Wait() })
+		r.until("it runs", func() bool { return r.used(group) > 0 })
+	}
+	r.script.cores.Store(0)
+	return r, rival
+}
+
+// used returns a group's CPU time in seconds.
+func (r *rig) used(group *cgroupfs.Scratch) float64 {
+	micros, err := strconv.ParseFloat(strings.Fields(read(filepath.Join(group.Dir(), "cpu.stat")))[1], 64)
+	r.must(err)
+	return micros / 1e6
+}
+
+func TestStarvedBatchMakesProgress(t *testing.T) {
+	t.Parallel()
+	// The idle class alone gives it 0.003 of its rival's time.
+	for floor, least := range []float64{0.015, 0.25} {
+		t.Run(fmt.Sprint("floor ", floor), func(t *testing.T) {
+			r, rival := starve(t, floor)
+			original := r.files()
+			r.start()
+			r.wantOnce(starvedFault)
+			batchBefore, rivalBefore := r.used(r.batch), r.used(rival)
+			r.until("batch has its share", func() bool {
+				rivals := r.used(rival) - rivalBefore
+				return rivals > 1 && r.used(r.batch)-batchBefore > least*rivals
+			})
+			r.until("it yields again", r.idle)
+			r.until("it has another turn", func() bool { return !r.idle() })
+			r.must(r.stop())
+			r.wantFiles(original)
+		})
+	}
+}
+
+// BenchmarkStarvedBatch reports the cores that batch gets on a CPU that other work saturates.
+func BenchmarkStarvedBatch(b *testing.B) {
+	for _, c := range []struct {
+		name  string
+		floor int
+		agent bool
+	}{{"cpu.idle alone", 0, false}, {"no floor", 0, true}, {"floor against unlisted work", 1, true}} {
+		b.Run(c.name, func(b *testing.B) {
+			r, _ := starve(b, c.floor)
+			if c.agent {
+				r.write(r.config, read(r.config)+"\ninterval: 100ms\n")
+				r.start()
+			}
+			before := r.used(r.batch)
+			for b.Loop() {
+				time.Sleep(10 * time.Second)
+			}
+			b.ReportMetric((r.used(r.batch)-before)/b.Elapsed().Seconds(), "cores")
+		})
+	}
+}
