@@ -14,8 +14,7 @@ import (
 // Parse reads one YAML document of keys. An empty file has none.
 func Parse(text []byte) (settings map[string]any, _ error) {
 	for documents := yaml.NewDecoder(bytes.NewReader(text)); ; {
-		var document any
-		err := documents.Decode(&document)
+		document, err := next(documents)
 		keys, isMap := document.(map[string]any)
 		switch {
 		case errors.Is(err, io.EOF):
@@ -31,6 +30,23 @@ func Parse(text []byte) (settings map[string]any, _ error) {
 			settings = keys
 		}
 	}
+}
+
+// maxKeys bounds one section, because the decoder compares each of its keys with every other.
+const maxKeys = 1000
+
+func next(documents *yaml.Decoder) (document any, err error) {
+	var tree yaml.Node
+	if err := documents.Decode(&tree); err != nil {
+		return nil, err
+	}
+	for nodes := []*yaml.Node{&tree}; len(nodes) > 0; nodes = append(nodes[1:], nodes[0].Content...) {
+		if node := nodes[0]; node.Kind == yaml.MappingNode && len(node.Content) > 2*maxKeys {
+			return nil, fmt.Errorf("line %d: a section has more than %d keys: check that it is the right file", node.Line, maxKeys)
+		}
+	}
+	err = tree.Decode(&document)
+	return document, err
 }
 
 // explain adds the likely cause of a syntax error, where that is hard to see or comes from pasting.
