@@ -2,31 +2,35 @@ package profile
 
 import (
 	"math"
-	"slices"
 
 	"gonum.org/v1/gonum/stat"
 
 	"tailor/bench/loadgen"
 )
 
-// knee returns the point that lies farthest below the straight line from the first point to the last, on
-// a plot of log p99 against load. The logarithm keeps the last point, whose queue grows for as long as the
-// run lasts, from deciding the matter alone.
-func knee(points []Point) Point {
-	height := func(p Point) float64 { return math.Log(float64(p.Client.P99)) }
-	points = slices.DeleteFunc(slices.Clone(points), func(p Point) bool { return p.Client.P99 == 0 }) // no request fell due
-	if len(points) == 0 {
-		return Point{}
-	}
-	first, last := points[0], points[len(points)-1]
-	slope := (height(last) - height(first)) / (last.Rate - first.Rate)
-	best, deepest := first, 0.0
+// knee returns the load that lies farthest below the straight line from the first point to the last, on a
+// plot of log p99 against load, and the highest p99 up to that load. The logarithm keeps the last point,
+// whose queue grows for as long as the run lasts, from deciding the matter alone.
+func knee(points []Point) (rate float64, p99 loadgen.Micros) {
+	// Each point is raised to those before it, so that a lucky one is not taken for the knee.
+	var rates []float64
+	var p99s []loadgen.Micros
 	for _, p := range points {
-		if depth := height(first) + slope*(p.Rate-first.Rate) - height(p); depth > deepest {
-			best, deepest = p, depth
+		if p99 = max(p99, p.Client.P99); p99 > 0 { // else no request has fallen due yet
+			rates, p99s = append(rates, p.Rate), append(p99s, p99)
 		}
 	}
-	return best
+	if len(rates) == 0 {
+		return 0, 0
+	}
+	rise := func(i int) float64 { return math.Log(float64(p99s[i] / p99s[0])) }
+	last, best, deepest := len(rates)-1, 0, 0.0
+	for i, rate := range rates {
+		if depth := rise(last)*(rate-rates[0])/(rates[last]-rates[0]) - rise(i); depth > deepest {
+			best, deepest = i, depth
+		}
+	}
+	return rates[best], p99s[best]
 }
 
 // roundUp keeps two significant digits.

@@ -23,11 +23,12 @@ import (
 // Plan says what to profile.
 type Plan struct {
 	Tailor       string   // the path of the tailor program
-	Command      []string // starts the server, in the foreground
+	Command      []string // starts the server
 	URL, Request string
 	Connections  int
 	Length       time.Duration // of each point
 	Report       func(Point)   // called after each point
+	Waiting      func(error)   // told once why a server that is slow to start does not answer
 }
 
 // Sweep is what varies from point to point.
@@ -48,6 +49,8 @@ type Point struct {
 	Ways   int             `json:"ways,omitempty"` // absent for all of them
 	Client loadgen.Total   `json:"client"`
 	Kernel monitor.Summary `json:"kernel"`
+	// OtherCores went to neither the server nor the generator, but to other programs or virtual machines.
+	OtherCores float64 `json:"other_cores"`
 }
 
 // Profile is what the points add up to.
@@ -58,9 +61,14 @@ type Profile struct {
 	Capacity float64 `json:"capacity"`
 	// GeneratorBound says that the generator was nearly saturated then, so the server may do more.
 	GeneratorBound bool `json:"generator_bound"`
-	// Knee is the load beyond which p99 climbs steeply, and Target is p99 there, rounded up.
+	// Knee is the load beyond which p99 climbs steeply, and Target is the highest p99 up to there, rounded up.
 	Knee   float64        `json:"knee_rate"`
 	Target loadgen.Micros `json:"target_us"`
+	// LeastCores and LeastWays are the fewest that met that target at half that load, if any did.
+	LeastCores int `json:"least_cores,omitempty"`
+	LeastWays  int `json:"least_ways,omitempty"`
+	// OtherCores is the most of any point.
+	OtherCores float64 `json:"other_cores"`
 	// Correlations holds Pearson's r between the load and each counter that varied.
 	Correlations map[string]float64 `json:"correlations"`
 	// NoWays says why ways were not varied, if they were not.
@@ -84,7 +92,7 @@ func Run(ctx context.Context, plan Plan) (_ Profile, err error) {
 	if plan.Length < 100*time.Millisecond || plan.Connections < 1 {
 		return Profile{}, errors.New("each point needs at least 100ms and 1 connection")
 	}
-	p := profiler{Plan: plan, server: rig.Server{URL: plan.URL, Request: plan.Request}}
+	p := profiler{Plan: plan, server: rig.Server{URL: plan.URL, Request: plan.Request, Waiting: plan.Waiting}}
 	if p.monitor, err = monitor.Open(slog.New(slog.DiscardHandler)); err != nil {
 		return Profile{}, err
 	}
@@ -142,14 +150,24 @@ func (p *profiler) findCapacity(ctx context.Context) error {
 // measure fills in and reports a point.
 func (p *profiler) measure(ctx context.Context, point Point) (_ Point, err error) {
 	point.Rate = math.Ceil(point.Rate)
+	start := time.Now()
+	idleBefore, _, errBefore := rig.Unused(p.CPUs)
 	point.Kernel, err = p.server.Watch(ctx, p.monitor, policy.Target{}, func(*monitor.Group) (err error) {
 		point.Client, err = p.send(ctx, point.Rate, p.Length)
 		return err
 	})
-	if err == nil {
-		p.Report(point)
+	idle, _, errAfter := rig.Unused(p.CPUs)
+	if err := errors.Join(errBefore, err, errAfter); err != nil {
+		return point, err
 	}
-	return point, err
+	known := (idle - idleBefore).Seconds() + point.Kernel.CPU*point.Kernel.Seconds
+	if !p.GeneratorCPUs.Intersect(p.CPUs).Empty() {
+		known += point.Client.CPUCores * point.Client.Seconds
+	}
+	point.OtherCores = max(float64(len(p.arena))-known/time.Since(start).Seconds(), 0)
+	p.OtherCores = max(p.OtherCores, point.OtherCores)
+	p.Report(point)
+	return point, nil
 }
 
 func (p *profiler) sweepLoad(ctx context.Context) (err error) {
@@ -159,8 +177,8 @@ func (p *profiler) sweepLoad(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	at := knee(points)
-	p.Knee, p.Target, p.Correlations = at.Rate, roundUp(at.Client.P99), correlations(points)
+	p.Knee, p.Target = knee(points)
+	p.Target, p.Correlations = roundUp(p.Target), correlations(points)
 	return nil
 }
 
@@ -176,6 +194,9 @@ func (p *profiler) sweepCores(ctx context.Context) error {
 		point, err := p.measure(ctx, Point{Sweep: Cores, Rate: p.Knee / 2, Cores: cores})
 		if err != nil {
 			return err
+		}
+		if point.Client.P99 <= p.Target {
+			p.LeastCores = cores
 		}
 		if point.Client.P50 > 10*p.Target {
 			break

@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"testing"
 
+	"pgregory.net/rapid"
+
 	"tailor/agent/resctrl"
 	"tailor/agent/resctrl/resctrltest"
 	"tailor/bench/loadgen"
@@ -21,9 +23,25 @@ func TestKneeOfAQueue(t *testing.T) {
 		point.Client.P99 = loadgen.Micros(1000 * math.Log(100) / max(1-load, 0.02))
 		points = append(points, point)
 	}
-	if at := knee(points); at.Rate != 800 || roundUp(at.Client.P99) != 24_000 {
-		t.Errorf("the knee is at %v/s and %v, want 800/s and 24ms", at.Rate, roundUp(at.Client.P99))
+	if rate, p99 := knee(points); rate != 800 || roundUp(p99) != 24_000 {
+		t.Errorf("the knee is at %v/s and %v, want 800/s and 24ms", rate, roundUp(p99))
 	}
+}
+
+func TestTheTargetHoldsAtEveryLoadUpToTheKnee(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		points := make([]Point, len(loads))
+		for i := range points {
+			points[i].Rate = 1000 * loads[i]
+			points[i].Client.P99 = loadgen.Micros(rapid.IntRange(0, 1e6).Draw(t, "p99"))
+		}
+		rate, p99 := knee(points)
+		for _, p := range points {
+			if p.Rate <= rate && p.Client.P99 > roundUp(p99) {
+				t.Fatalf("%v at %v/s is above the target of %v for %v/s", p.Client.P99, p.Rate, roundUp(p99), rate)
+			}
+		}
+	})
 }
 
 func TestCorrelationsLeaveOutWhatWasNotMeasured(t *testing.T) {

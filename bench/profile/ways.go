@@ -12,7 +12,10 @@ import (
 // sweepWays takes cache ways away at half the knee's load, where the host can.
 func (p *profiler) sweepWays(ctx context.Context) error {
 	err := narrowing(resctrl.ClaimFor(p.rig.Dir), p.server.Group.Dir(), func(ways int) error {
-		_, err := p.measure(ctx, Point{Sweep: Ways, Rate: p.Knee / 2, Cores: len(p.arena), Ways: ways})
+		point, err := p.measure(ctx, Point{Sweep: Ways, Rate: p.Knee / 2, Cores: len(p.arena), Ways: ways})
+		if point.Client.P99 <= p.Target {
+			p.LeastWays = ways
+		}
 		return err
 	})
 	if absent, ok := errors.AsType[*resctrl.AbsentError](err); ok {

@@ -38,8 +38,8 @@ type Process struct {
 // is nil. When the context ends the process gets SIGTERM.
 func Start(name string, command *exec.Cmd, read func(line []byte) error) (*Process, error) {
 	p := &Process{name: name, command: command, spoke: make(chan struct{}), exited: make(chan struct{})}
-	var complaints bytes.Buffer
-	command.Stderr = &complaints
+	complaints := new(tail)
+	command.Stderr = complaints
 	// Ctrl-C must reach only this process, which then stops its children in order.
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
 	command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
@@ -48,6 +48,8 @@ func Start(name string, command *exec.Cmd, read func(line []byte) error) (*Proce
 	var err error
 	if read != nil {
 		output, err = command.StdoutPipe()
+	} else if command.Stdout == nil {
+		command.Stdout = complaints // where Redis says why it ends
 	}
 	if err == nil {
 		err = p.spawn()
@@ -65,10 +67,20 @@ func Start(name string, command *exec.Cmd, read func(line []byte) error) (*Proce
 			}
 		}
 		if err := errors.Join(command.Wait(), unreadable); err != nil {
-			p.err = fmt.Errorf("%s: %w: %s", name, err, bytes.TrimSpace(complaints.Bytes()))
+			p.err = fmt.Errorf("%s: %w: %s", name, err, bytes.TrimSpace(*complaints))
 		}
 	}()
 	return p, nil
+}
+
+// tail keeps the end of what a process prints, which for a server may be a line for each request.
+type tail []byte
+
+func (t *tail) Write(p []byte) (int, error) {
+	const kept = 2048
+	*t = append(*t, p...)
+	*t = (*t)[max(len(*t)-kept, 0):]
+	return len(p), nil
 }
 
 // spawn starts the process from a thread that lives as long. The kernel sends Pdeathsig when that thread
@@ -95,6 +107,15 @@ func (p *Process) Ready() error {
 		return p.endedEarly()
 	case <-time.After(patience):
 		return fmt.Errorf("%s printed nothing for %v", p.name, patience)
+	}
+}
+
+func (p *Process) ended() bool {
+	select {
+	case <-p.exited:
+		return true
+	default:
+		return false
 	}
 }
 
@@ -149,12 +170,10 @@ func (r *Rig) StartBatch(ctx context.Context, group Group, kind string, workers 
 
 // Check fails if the job has ended.
 func (b *Batch) Check() error {
-	select {
-	case <-b.process.exited:
+	if b.process.ended() {
 		return b.process.endedEarly()
-	default:
-		return nil
 	}
+	return nil
 }
 
 // Progress returns the job's latest report.

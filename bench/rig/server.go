@@ -36,6 +36,8 @@ type Server struct {
 	URL, Request string
 	Port         string
 	Group        Group
+	// Waiting, if set, is told once why a server that is slow to start does not answer.
+	Waiting func(error)
 
 	process   *Process
 	roundTrip time.Duration // the fastest seen while waiting for it to start
@@ -123,7 +125,7 @@ func (r *Rig) StartServer(ctx context.Context, group Group, spec ServerSpec) (Se
 }
 
 // Start runs a command line in the server's group and in a directory, which may be empty for the current
-// one. It waits until the URL answers.
+// one. It waits until the URL answers. The server may daemonise, and must be alone in its group.
 func (s *Server) Start(ctx context.Context, dir string, argv []string) error {
 	target, err := loadgen.ParseTarget(s.URL, s.Request)
 	if err != nil {
@@ -140,7 +142,7 @@ func (s *Server) Start(ctx context.Context, dir string, argv []string) error {
 	if s.process, err = Start(filepath.Base(argv[0]), command, nil); err != nil {
 		return err
 	}
-	if s.roundTrip, err = awaitAnswers(ctx, target, s.process); err != nil {
+	if s.roundTrip, err = s.awaitAnswers(ctx, target); err != nil {
 		s.Stop()
 	}
 	return err
@@ -148,9 +150,7 @@ func (s *Server) Start(ctx context.Context, dir string, argv []string) error {
 
 // Stop lets the server tidy up before its group is removed. A killed PostgreSQL would leave shared
 // memory behind.
-func (s Server) Stop() {
-	_ = s.process.Stop() // programs differ in how they report SIGTERM
-}
+func (s Server) Stop() { s.Group.Terminate(patience) }
 
 // reservePort binds a socket that never listens. A server can bind beside it, since they all set
 // SO_REUSEADDR, but no outgoing connection can take the port meanwhile.
@@ -171,10 +171,10 @@ func reservePort() (port string, release func(), err error) {
 const Greetings = 5
 
 // awaitAnswers waits until a server has answered the greetings, and returns the time of the fastest.
-func awaitAnswers(ctx context.Context, target *loadgen.Target, process *Process) (time.Duration, error) {
+func (s *Server) awaitAnswers(ctx context.Context, target *loadgen.Target) (time.Duration, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	fastest := patience
+	fastest, slow := patience, time.After(2*time.Second)
 	for answers := 0; answers < Greetings; {
 		start := time.Now()
 		err := target.Ask(ctx)
@@ -182,11 +182,16 @@ func awaitAnswers(ctx context.Context, target *loadgen.Target, process *Process)
 			answers, fastest = answers+1, min(fastest, time.Since(start))
 			continue
 		}
+		if s.process.ended() && !s.Group.Populated() {
+			return 0, s.process.endedEarly()
+		}
 		select {
-		case <-process.exited:
-			return 0, process.endedEarly()
+		case <-slow:
+			if s.Waiting != nil {
+				s.Waiting(err)
+			}
 		case <-ctx.Done():
-			return 0, fmt.Errorf("%s does not answer: %w", process.name, err)
+			return 0, fmt.Errorf("%s does not answer: %w", s.process.name, err)
 		case <-time.After(20 * time.Millisecond):
 		}
 	}

@@ -25,7 +25,7 @@ func profileCommand() *cobra.Command {
 		Use:   "profile URL -- COMMAND...",
 		Short: "Find a server's knee, suggest a target, and see what cores and ways do for it",
 		Long: "Start a server in a scratch cgroup and load it at URL, as `tailor bench load` does: at rising rates, then\n" +
-			"with fewer cores, then with fewer cache ways. The server must stay in the foreground.",
+			"with fewer cores, then with fewer cache ways.",
 		Example: "  tailor profile redis://127.0.0.1:7000 --request 'GET key' -- redis-server --port 7000",
 		RunE: func(command *cobra.Command, args []string) (err error) {
 			if command.ArgsLenAtDash() != 1 || len(args) < 2 {
@@ -38,6 +38,7 @@ func profileCommand() *cobra.Command {
 			out := command.OutOrStdout()
 			lines := json.NewEncoder(out)
 			plan.Report = pointPrinter(out)
+			plan.Waiting = func(why error) { fmt.Fprintf(command.ErrOrStderr(), "Still waiting for the server: %v\n", why) }
 			if asJSON {
 				plan.Report = func(point profile.Point) { _ = lines.Encode(point) }
 			}
@@ -93,6 +94,16 @@ func printProfile(out io.Writer, p profile.Profile) {
 	if p.GeneratorBound {
 		fmt.Fprintln(out, "The generator was nearly saturated, so the knee may be its own: use a dearer request.")
 	}
-	fmt.Fprintf(out, "It answered at most %.0f requests/s, and its knee is at %.0f. Suggested target:\n\n", p.Capacity, p.Knee)
+	if p.OtherCores > 0.15*float64(p.CPUs.Count()) {
+		fmt.Fprintf(out, "Other work took up to %.2f of those CPUs, so the server can do better: use an idle machine.\n", p.OtherCores)
+	}
+	fmt.Fprintf(out, "The server answered at most %.0f requests/s, and its knee is at %.0f.\n", p.Capacity, p.Knee)
+	if p.LeastCores > 0 {
+		fmt.Fprintf(out, "At half that load it met the target below on %d of %d CPUs.\n", p.LeastCores, p.CPUs.Count())
+	}
+	if p.LeastWays > 0 {
+		fmt.Fprintf(out, "On all its CPUs, it did so with %d cache ways.\n", p.LeastWays)
+	}
+	fmt.Fprint(out, "Suggested target:\n\n")
 	fmt.Fprintf(out, "  slo: {percentile: 99, latency: %v}\n", p.Target)
 }
