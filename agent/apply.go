@@ -10,8 +10,9 @@ import (
 	"tailor/policy"
 )
 
-// Apply implements control.Host. Batch leaves a CPU before a service is given it, and a service leaves
-// one before batch is. It is an equal only while it is confined to the CPUs of its turn.
+// Apply implements control.Host. A service that only grows comes first, since moving batch's threads may
+// take a millisecond. A service leaves a CPU before batch is given it, and batch is confined for its
+// turn before it becomes an equal.
 func (h *host) Apply(p *control.Placement) (err error) {
 	if h.DryRun {
 		h.announce(p)
@@ -25,6 +26,11 @@ func (h *host) Apply(p *control.Placement) (err error) {
 		err = h.cgroups.SetStance(cgroup.Yielding)
 	default:
 		err = h.cgroups.SetStance(cgroup.Unchanged)
+	}
+	for i, s := range h.planned {
+		if cpus := h.cpusOf(s, p.Services[i].CPUs); s.group.CPUs().Without(cpus).Empty() {
+			err = errors.Join(err, s.group.SetCPUs(cpus))
+		}
 	}
 	for _, batch := range h.confinedBatch {
 		if !batch.CPUs().Without(batchCPUs).Empty() {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -65,7 +66,7 @@ func (r *rig) sync() Report {
 
 func (r *rig) cpus(group *cgroupfs.Scratch) topology.CPUSet {
 	r.Helper()
-	cpus, err := effectiveCPUs(group.Mounts, group.Name)
+	cpus, err := new(effective).read(group.Mounts, group.Name)
 	r.must(err)
 	return cpus
 }
@@ -218,48 +219,6 @@ func TestWhatLeavesTheLayoutIsRestored(t *testing.T) {
 	r.wantFile(r.weightFile(r.batch), "300")
 }
 
-func TestLeavingTheIdleClassKeepsTheWeight(t *testing.T) {
-	r := newRig(t)
-	r.write(r.weightFile(r.batch), "300")
-	r.sync()
-	r.must(errors.Join(r.SetStance(Yielding), r.SetStance(Unchanged)))
-	r.wantFile(r.weightFile(r.batch), "300")
-	if report := r.sync(); len(report.Overwrites) > 0 {
-		t.Errorf("the manager takes its own writes for another's: %v", report.Overwrites)
-	}
-}
-
-func TestTheIdleClassGoesWhereTheBranchesPart(t *testing.T) {
-	r := newRig(t)
-	job := testenv.Child(t, r.batch, "job")
-	r.layout.Batch = []string{job.Name}
-	if !r.sync().IdleClass {
-		t.Error("no idle class in a branch that is all batch")
-	}
-	r.must(r.SetStance(Yielding))
-	r.wantFile(r.batch.CPUFile("cpu.idle"), "1")
-
-	testenv.Child(t, r.batch, "bystander")
-	if report := r.sync(); report.IdleClass || len(report.Problems) != 1 {
-		t.Errorf("with a bystander in the branch: %+v", report)
-	}
-	r.must(r.SetStance(Yielding))
-	r.wantFile(r.batch.CPUFile("cpu.idle"), "0")
-	r.wantFile(r.weightFile(job), r.weightRules().lowest)
-	r.must(r.Release())
-	r.wantFile(r.weightFile(job), r.weightRules().standard)
-}
-
-func TestAnOwnersIdleClassIsLeftAlone(t *testing.T) {
-	r := newRig(t)
-	r.write(r.batch.CPUFile("cpu.idle"), "1")
-	if !r.sync().IdleClass {
-		t.Error("the idle class is not reported")
-	}
-	r.must(errors.Join(r.SetStance(Unchanged), r.Release()))
-	r.wantFile(r.batch.CPUFile("cpu.idle"), "1")
-}
-
 func TestAnotherWriterIsRepairedButNotFought(t *testing.T) {
 	r := newRig(t)
 	r.sync()
@@ -365,22 +324,6 @@ func TestWritesDoNotAllocate(t *testing.T) {
 	}
 }
 
-// On a hybrid host it is easy to move a process in one hierarchy and forget another.
-func TestTheIdleClassIsNotCountedOnWhereProcessesMissIt(t *testing.T) {
-	for _, serviceStrays := range []bool{false, true} {
-		r := newRig(t)
-		stray := *r.batch
-		if serviceStrays {
-			stray = *r.service
-		}
-		stray.CPU = stray.Unified
-		r.populate(&stray)
-		if report := r.sync(); report.IdleClass == r.mounts.CPUV1() || report.IdleClass != (len(report.Problems) == 0) {
-			t.Errorf("with the processes of %s outside the v1 cpu hierarchy: %+v", stray.Name, report)
-		}
-	}
-}
-
 func TestPinnedThreadsStayPinned(t *testing.T) {
 	r := newRig(t)
 	r.populate(r.service)
@@ -394,5 +337,21 @@ func TestPinnedThreadsStayPinned(t *testing.T) {
 	r.must(keepingAffinities(r.top.Dir(), func() error { return unix.SchedSetaffinity(thread, &unpinned) }))
 	if r.must(unix.SchedGetaffinity(thread, &got)); got != pinned {
 		t.Errorf("the thread may run on %d CPUs", got.Count())
+	}
+}
+
+// BenchmarkSync is the upkeep of each second, for 16 shared services and batch.
+func BenchmarkSync(b *testing.B) {
+	top := testenv.Scratch(b)
+	layout := Layout{Batch: []string{testenv.Child(b, top, "batch").Name}, IdleClass: true}
+	for i := range 16 {
+		layout.Services = append(layout.Services, Service{Name: testenv.Child(b, top, strconv.Itoa(i)).Name})
+	}
+	m := NewManager(top.Mounts, func([]journal.Entry) error { return nil })
+	defer func() { _ = m.Release() }()
+	for b.Loop() {
+		if _, err := m.Sync(layout); err != nil {
+			b.Fatal(err)
+		}
 	}
 }

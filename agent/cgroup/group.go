@@ -10,7 +10,6 @@ import (
 
 	"tailor/agent/topology"
 	"tailor/agent/truce"
-	"tailor/internal/cgroupfs"
 )
 
 // maxLent is far more changes than happen between two calls of Sync.
@@ -28,6 +27,8 @@ type Group struct {
 	given topology.CPUSet // by the last SetCPUs, for a top whose own list is spared
 	lent  []topology.CPUSet
 	truce truce.Truce
+
+	own, parent effective
 
 	inCPUSet, inCPU bool // its processes were seen in its groups under those v1 mounts
 }
@@ -79,24 +80,6 @@ func (g *Group) CPUs() topology.CPUSet {
 	return g.top.cpus.Intersect(g.Allowed)
 }
 
-// effectiveCPUs returns the CPUs of a cgroup, or of its nearest ancestor that has a cpuset.
-func effectiveCPUs(mounts cgroupfs.Mounts, name string) (topology.CPUSet, error) {
-	file := "cpuset.cpus.effective"
-	if mounts.CPUSetV1() {
-		file = "cpuset.effective_cpus"
-	}
-	list, err := readLine(filepath.Join(mounts.CPUSet, name, file))
-	switch {
-	case err == nil && list != "":
-		return topology.ParseCPUs(list)
-	case err != nil && !gone(err):
-		return topology.CPUSet{}, err
-	case name == ".":
-		return topology.Online(topology.Sysfs)
-	}
-	return effectiveCPUs(mounts, filepath.Dir(name))
-}
-
 // syncGroup brings a group up to date, and takes charge of its cpuset if it is to be confined.
 func (m *Manager) syncGroup(g *Group, confine bool) (err error) {
 	if g.top != nil {
@@ -108,7 +91,7 @@ func (m *Manager) syncGroup(g *Group, confine bool) (err error) {
 		return m.releaseGroup(g)
 	}
 	if g.top == nil {
-		if g.Allowed, err = effectiveCPUs(m.mounts, g.name); err != nil {
+		if g.Allowed, err = g.own.read(m.mounts, g.name); err != nil {
 			return err
 		}
 		g.Movable = confine && m.canConfine(g.name)
@@ -163,7 +146,7 @@ func (m *Manager) acquireGroup(g *Group) (err error) {
 
 // refreshGroup reads back a group's cpusets. It forgets them if they have been removed.
 func (m *Manager) refreshGroup(g *Group) error {
-	parent, err := effectiveCPUs(m.mounts, filepath.Dir(g.name))
+	parent, err := g.parent.read(m.mounts, filepath.Dir(g.name))
 	if err != nil {
 		return err
 	}

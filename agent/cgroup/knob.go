@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"strings"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -141,10 +141,24 @@ func Outdated(err error) bool {
 		errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EACCES) || errors.Is(err, unix.EINVAL)
 }
 
-// readLine returns the trimmed text of a file that is not worth keeping open.
+// readLine returns the trimmed text of a file that is not worth keeping open. os.ReadFile would take
+// twice the system calls, to register it with the poller.
 func readLine(path string) (string, error) {
-	text, err := os.ReadFile(path)
-	return strings.TrimSpace(string(text)), err
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return "", &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	defer unix.Close(fd)
+	for text := make([]byte, 0, usualLine); ; text = slices.Grow(text, 1) {
+		n, err := unix.Read(fd, text[len(text):cap(text)])
+		switch {
+		case err != nil:
+			return "", &fs.PathError{Op: "read", Path: path, Err: err}
+		case n == 0:
+			return string(bytes.TrimSpace(text)), nil
+		}
+		text = text[:len(text)+n]
+	}
 }
 
 func exists(path string) bool { return unix.Access(path, unix.F_OK) == nil }

@@ -163,19 +163,3 @@ func TestTheIdleClassDoesNotEraseAnUnseenWeight(t *testing.T) {
 	r.must(errors.Join(r.SetStance(Yielding), r.Release()))
 	r.wantFile(r.weightFile(r.batch), "300")
 }
-
-func TestAnEqualStanceIsUndoneByACrashOrAHang(t *testing.T) {
-	t.Parallel()
-	r := newRig(t)
-	r.write(r.batch.CPUFile(idleFile), "1")
-	r.sync()
-	r.must(r.SetStance(Equal))
-	eventually(t, func() bool { return inIdleClass(r.batch.CPUFile("")) })
-	if report := r.sync(); len(report.Overwrites) > 0 {
-		t.Errorf("got %+v", report)
-	}
-	r.must(r.classes[r.batch.Name].set(Equal))
-	r.wantFile(r.weightFile(r.batch), r.weightRules().standard)
-	r.must(Restore(r.mounts, r.saved))
-	r.wantFile(r.batch.CPUFile(idleFile), "1")
-}

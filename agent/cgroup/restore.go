@@ -88,7 +88,7 @@ func (r *restoration) restoreCPUs(dir string) error {
 	if err != nil {
 		return err
 	}
-	parent, err := effectiveCPUs(r.mounts, filepath.Dir(name))
+	parent, err := new(effective).read(r.mounts, filepath.Dir(name))
 	if err != nil {
 		return err
 	}
