@@ -127,6 +127,7 @@ func (l *loop) publish() {
 	l.board.update(func(s *status.Status) {
 		batch.CPU, batch.CPUSeconds, batch.WaitSeconds = s.Batch.CPU, s.Batch.CPUSeconds, s.Batch.WaitSeconds
 		s.Mode, s.Policy, s.Services, s.Batch = l.mode(), l.config.Policy, services, batch
+		l.pupil.describe(s)
 		s.IdleEnough = batch.Cgroups > 0 && batch.IdleClass && l.tenure.idleEnough(l.host.planned)
 	})
 }

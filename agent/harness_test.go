@@ -86,6 +86,7 @@ type rig struct {
 	latest  atomic.Pointer[status.Status]
 	seconds atomic.Int64
 	dryRun  bool
+	policy  func(*config.Config) (PolicyMaker, error)
 	poll    time.Duration // between looks at a condition
 	stop    func() error
 }
@@ -102,6 +103,7 @@ func newRig(t testing.TB, text string) *rig {
 	if r.all = r.cpus(r.top); r.all.Count() < 2 {
 		testenv.Unavailable(t, "needs two CPUs")
 	}
+	r.policy = r.script.maker
 	r.script.cores.Store(1)
 	r.configure(text)
 	return r
@@ -140,7 +142,7 @@ func (r *rig) logger() *slog.Logger { return slog.New(slog.NewTextHandler(&r.log
 func (r *rig) options() Options {
 	return Options{
 		Config: func(mounts cgroupfs.Mounts) (*config.Config, error) { return config.Load(r.config, nil, mounts) },
-		Policy: r.script.maker, DryRun: r.dryRun, Reload: r.reload, Log: r.logger(),
+		Policy: r.policy, DryRun: r.dryRun, Reload: r.reload, Log: r.logger(),
 		Each: func(s *status.Status) {
 			r.latest.Store(s)
 			r.seconds.Add(1)

@@ -29,6 +29,7 @@ type loop struct {
 	cpus       cpus
 	plan       control.Plan
 	controller *control.Controller // nil while there is nothing to control
+	pupil      pupil
 	tenure     tenure
 	endpoints  endpoints
 

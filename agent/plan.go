@@ -157,6 +157,7 @@ func (l *loop) replan() error {
 	if err != nil {
 		return err
 	}
+	l.pupil.follow(decider, &l.board)
 	// The rules that tailor is compared with are to be seen as they are.
 	options := control.Options{Guard: l.config.Guard && l.config.Policy == catalog.Default}
 	if l.controller, err = control.New(plan, l.host, decider, options); err != nil {

@@ -2,6 +2,7 @@
 package catalog
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -37,8 +38,8 @@ var entries = []entry{
 	{name: "heracles", rule: rules.Heracles},
 	{name: "koordinator", rule: rules.Koordinator},
 	{name: "buffer", rule: rules.Buffer},
-	{name: "thesis", make: func(o Options) (policy.Policy, error) { return papers.Thesis.New(o.Seed), nil }},
-	{name: "rldrm", make: func(o Options) (policy.Policy, error) { return papers.RLDRM.New(o.Seed), nil }},
+	{name: "thesis", make: newPaper(&papers.Thesis)},
+	{name: "rldrm", make: newPaper(&papers.RLDRM)},
 }
 
 func newDQN(o Options) (policy.Policy, error) {
@@ -47,6 +48,14 @@ func newDQN(o Options) (policy.Policy, error) {
 		return nil, err
 	}
 	return dqn.New(m), nil
+}
+
+func newPaper(preset *papers.Preset) func(Options) (policy.Policy, error) {
+	return func(o Options) (policy.Policy, error) {
+		agent := preset.New(o.Seed)
+		agent.Every = cmp.Or(o.Interval, agent.Every)
+		return agent, nil
+	}
 }
 
 // Names lists the policies.

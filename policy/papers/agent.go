@@ -35,11 +35,15 @@ type Preset struct {
 
 // Agent is a policy that learns as it runs.
 type Agent struct {
-	preset    Preset
-	rng       *rand.Rand
-	students  []student
-	decisions int
-	frozen    bool
+	// Every is the time between decisions. The papers use Interval.
+	Every time.Duration
+
+	preset      Preset
+	rng         *rand.Rand
+	students    []student
+	decisions   int
+	transitions uint64
+	frozen      bool
 }
 
 // student learns one service.
@@ -53,21 +57,40 @@ type student struct {
 
 // New returns an agent that knows nothing.
 func (p Preset) New(seed uint64) *Agent {
-	return &Agent{preset: p, rng: rand.New(rand.NewPCG(seed, 1))}
+	return &Agent{Every: Interval, preset: p, rng: rand.New(rand.NewPCG(seed, 1))}
 }
 
 // Freeze stops exploration and learning for good.
 func (a *Agent) Freeze() { a.frozen = true }
 
 // Interval implements policy.Policy.
-func (*Agent) Interval() time.Duration { return Interval }
+func (a *Agent) Interval() time.Duration { return a.Every }
+
+// Progress is how far an agent has come, over all its services.
+type Progress struct {
+	Transitions, Steps uint64
+	Exploring          float64 // the share of its actions that are random
+}
+
+// Progress must not be called during Decide.
+func (a *Agent) Progress() Progress {
+	p := Progress{Transitions: a.transitions, Exploring: a.exploring()}
+	for i := range a.students {
+		p.Steps += uint64(a.students[i].learner.Steps())
+	}
+	return p
+}
+
+func (a *Agent) exploring() float64 {
+	return max(1-float64(a.decisions)/float64(a.preset.ExploreSteps), a.preset.FinalExplore)
+}
 
 // Decide implements policy.Policy.
 func (a *Agent) Decide(obs *policy.Observation, next *policy.Allocation) {
 	for len(a.students) < len(obs.Services) {
 		a.students = append(a.students, a.newStudent())
 	}
-	explore := max(1-float64(a.decisions)/float64(a.preset.ExploreSteps), a.preset.FinalExplore)
+	explore := a.exploring()
 	a.decisions++
 	for i := range obs.Services {
 		s, service := &a.students[i], &obs.Services[i]
@@ -77,6 +100,7 @@ func (a *Agent) Decide(obs *policy.Observation, next *policy.Allocation) {
 		}
 		reward := s.task.Observe(s.next, obs, service)
 		if s.acted && !obs.Disturbed && !a.frozen {
+			a.transitions++
 			s.learner.Add(learner.Transition{
 				State: s.state, Action: s.action, Reward: float32(reward),
 				Next: s.next, Discount: a.preset.Discount, Allowed: learner.AllActions,
