@@ -187,4 +187,12 @@ func TestTheDocumentedCapabilitiesAreEnoughAndAMissingOneIsNamed(t *testing.T) {
 	r.kill(cmd)
 	r.restore()
 	r.wantFiles(original)
+
+	const nobody = 65534
+	r.must(os.Chown(r.batch.CPUSetFile("cpuset.cpus"), nobody, nobody))
+	if cmd, underWay := r.victim("agent", append(needed, unix.CAP_SYS_ADMIN)...); underWay || cmd.Wait() == nil {
+		t.Fatal("it runs without the right to write batch's cpuset")
+	}
+	r.untilLogged("needs CAP_DAC_OVERRIDE")
+	r.wantFiles(original)
 }

@@ -157,7 +157,7 @@ func BenchmarkSoak(b *testing.B) {
 			}
 		}
 		if last := report("last"); last.heapMB > 1.2*first.heapMB || last.mapMB > 1.2*first.mapMB ||
-			last.descriptors >= first.descriptors+rounds-1 || last.mapEntries >= first.mapEntries+atOnce*(rounds-1) {
+			last.descriptors >= first.descriptors+rounds-1 || last.mapEntries >= first.mapEntries+atOnce {
 			b.Errorf("it grew from %+v to %+v", first, last)
 		}
 	}
