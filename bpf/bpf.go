@@ -1,8 +1,8 @@
 // Package bpf measures cgroups from inside the kernel: request latency at their sockets, and
-// counters at context switches.
+// their threads' counters.
 //
 // The programs in c/ only observe. They add to cumulative counts in arrays that this package maps
-// into memory, so reading is a subtraction with no system call. Nothing is pinned: when the process
+// into memory, so reading is a subtraction. Nothing is pinned: when the process
 // ends, however it ends, the kernel detaches the programs and frees the maps.
 //
 // The compiled objects are committed and serve amd64 and arm64. `go generate ./bpf/...` rebuilds

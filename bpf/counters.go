@@ -3,11 +3,9 @@ package bpf
 import (
 	"errors"
 	"fmt"
-	"io"
-	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -16,67 +14,84 @@ import (
 
 //go:generate ./generate.sh counters
 
-// The slots below firstSlot are the idle task's and the untracked cgroups'.
 const (
-	idleSlot  = 0
-	firstSlot = 2
-	slotCount = len(countersCpuRow{}.Slots)
+	// Slot 0 stands for the cgroups that are not tracked.
+	firstSlot = 1
+	slotCount = len(countersCpuRow{}.RestUntil)
+
+	// MaxThreads is how many threads the tracked cgroups can hold together. The C code has it as THREADS.
+	MaxThreads = 1 << 16
+
+	// sweepLifetime lets the reads of one step share a sweep.
+	sweepLifetime = 5 * time.Millisecond
 )
 
 // Counters measures CPU time, run-queue wait and hardware events for any number of cgroups, with one
 // set of programs. Its methods are safe for concurrent use.
 type Counters struct {
 	objects   countersObjects
-	switches  link.Link
+	links     []link.Link
+	usages    []countersUsage
 	rows      []countersCpuRow
 	eventRows []countersEventRow
 	events    []perfEvent // the hardware events that this host has
 	period    time.Duration
 
-	// changing is held through system calls, and never by a reader.
+	// changing is held through slow system calls, and never by a reader.
 	changing   sync.Mutex
-	cpus       []cpuTimer
+	cpus       []cpuTimer // none without events
 	slots      [slotCount]*slot
 	generation uint32
+	missed     uint64 // threads that the table did not get, at the last look
 
-	mu       sync.Mutex // guards what follows, and every Counter
-	counters []*Counter
-	host     struct{ busy, at int64 }
+	mu        sync.Mutex // guards what follows, and every Counter
+	counters  []*Counter
+	slotsUsed int // none at or beyond this ever was
+	sweptAt   int64
+	host      hostUsage
 }
 
-const shortestTimer = 25 * time.Millisecond
-
-// timerPeriod keeps the timers of all CPUs together to 200 interrupts a second. CPU time does not
-// depend on it; it sets how soon a thread shows as starved before it has run again.
-func timerPeriod(cpus int) time.Duration {
-	return max(shortestTimer, time.Duration(cpus)*time.Second/200)
+// counterOptions are what tests vary.
+type counterOptions struct {
+	events   []perfEvent
+	tryTimes bool
+	period   func(cpus int) time.Duration
+	threads  uint64
 }
 
 // LoadCounters loads and attaches the programs. Call Mend about once a second, and Close at the end.
 func LoadCounters() (*Counters, error) {
-	return loadCountersWith(hardwareEvents(), true, timerPeriod)
+	return loadCountersWith(counterOptions{hardwareEvents(), true, timerPeriod, MaxThreads})
 }
 
-func loadCountersWith(wanted []perfEvent, tryTimes bool, period func(cpus int) time.Duration) (_ *Counters, err error) {
+func loadCountersWith(options counterOptions) (_ *Counters, err error) {
 	online, err := onlineCPUs()
 	if err != nil {
 		return nil, err
 	}
-	c := &Counters{period: period(len(online))}
-	c.events = slices.DeleteFunc(wanted, func(e perfEvent) bool { return !e.available(online[0]) })
+	c := &Counters{period: options.period(len(online))}
+	if c.events, err = available(options.events, online[0]); err != nil {
+		return nil, explain(err)
+	}
 	var rejected *ebpf.VerifierError
-	if tryTimes {
+	if options.tryTimes {
 		err = c.load(true)
 	}
 	// Some kernels refuse the helper that says for how long an event was counted.
-	if !tryTimes || errors.As(err, &rejected) {
+	if !options.tryTimes || errors.As(err, &rejected) {
 		c.events = pin(c.events)
 		err = c.load(false)
 	}
 	if err != nil {
 		return nil, explain(err)
 	}
-	if err := c.start(online); err != nil {
+	if err = c.followThreads(options.threads); err == nil && c.HasPMU() {
+		err = c.sampleEvents(online)
+	}
+	if err == nil {
+		err = c.host.open()
+	}
+	if err != nil {
 		return nil, errors.Join(explain(err), c.Close())
 	}
 	return c, nil
@@ -99,81 +114,89 @@ func (c *Counters) load(canReadTimes bool) error {
 	return errors.Join(
 		spec.Variables["event_mask"].Set(mask),
 		spec.Variables["can_read_times"].Set(canReadTimes),
-		spec.Variables["timer_ns"].Set(uint64(c.period)),
 		spec.LoadAndAssign(&c.objects, nil))
 }
 
-func (c *Counters) start(online []int) (err error) {
-	if c.rows, err = mapArray[countersCpuRow](c.objects.CpuRows); err != nil {
+func (c *Counters) followThreads(room uint64) (err error) {
+	if c.usages, err = mapArray[countersUsage](c.objects.Usages); err != nil {
 		return err
 	}
-	if c.eventRows, err = mapArray[countersEventRow](c.objects.EventRows); err != nil {
-		return err
+	if _, err := c.objects.Stock.Run(&ebpf.RunOptions{Context: room}); err != nil {
+		return fmt.Errorf("prepare the table of threads: %w", err)
 	}
-	// Zero is the tag of an empty cache entry.
-	if err := c.emptyCaches(); err != nil {
-		return err
-	}
-	if c.switches, err = link.AttachTracing(link.TracingOptions{Program: c.objects.OnSwitch}); err != nil {
-		return fmt.Errorf("attach to sched_switch: %w", err)
-	}
-	c.cpus = make([]cpuTimer, len(c.rows))
-	for _, cpu := range online {
-		if err := c.watchCPU(cpu); err != nil {
-			return err
+	for tracepoint, program := range map[string]*ebpf.Program{
+		"task_newtask": c.objects.OnBirth, "cgroup_attach_task": c.objects.OnMove, "sched_process_free": c.objects.OnFree,
+	} {
+		attached, err := link.AttachRawTracepoint(link.RawTracepointOptions{Name: tracepoint, Program: program})
+		if err != nil {
+			return fmt.Errorf("attach to %s: %w", tracepoint, err)
 		}
+		c.links = append(c.links, attached)
 	}
-	c.ReadHost()
 	return nil
 }
 
 // HasPMU reports whether any hardware event can be counted.
 func (c *Counters) HasPMU() bool { return len(c.events) > 0 }
 
-// ReadHost returns the cores that were busy since its last call.
-func (c *Counters) ReadHost() float64 {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	now := monotonicNow()
-	var busy int64
-	for cpu := range c.rows {
-		row := &c.rows[cpu]
-		busy += row.stopwatch(&row.Busy, now)
+// survey gives every thread of the host its slot, after a change to what is tracked.
+func (c *Counters) survey() error {
+	c.generation++
+	if err := c.objects.Generation.Set(c.generation); err != nil {
+		return err
 	}
-	busy = max(busy, c.host.busy)
-	cores := float64(busy-c.host.busy) / float64(max(now-c.host.at, 1))
-	c.host.busy, c.host.at = busy, now
-	return cores
+	_, err := c.objects.Survey.Run(nil)
+	return err
 }
 
-// stopwatch returns the nanoseconds on one of the row's stopwatches, as c/counters.c encodes them.
-func (row *countersCpuRow) stopwatch(watch *int64, now int64) int64 {
-	word := atomic.LoadInt64(watch)
-	if word&1 == 0 {
-		return word >> 1
+// sweep brings the usages up to date, unless that was done just now and after the given time. It returns
+// the time that they stand at.
+func (c *Counters) sweep(after int64) int64 {
+	if now := clock(); c.sweptAt <= after || now-c.sweptAt > int64(sweepLifetime) {
+		// Program.Run allocates, and would wake the runtime's monitor thread for a call that never blocks.
+		run := struct {
+			program uint32
+			_       [19]uint32 // the kernel writes its results here
+		}{program: uint32(c.objects.Sweep.FD())}
+		// It cannot fail while the program is loaded.
+		_, _, _ = unix.RawSyscall(unix.SYS_BPF, unix.BPF_PROG_TEST_RUN, uintptr(unsafe.Pointer(&run)), unsafe.Sizeof(run))
+		c.sweptAt = now
 	}
-	return word>>1 + now - int64(atomic.LoadUint64(&row.LostNs))
+	return c.sweptAt
 }
+
+// Mend does what is too slow for a read: it takes up threads that were missed and CPUs that have come
+// online, and looks at what the rest of the host uses.
+func (c *Counters) Mend() error {
+	c.changing.Lock()
+	defer c.changing.Unlock()
+	return errors.Join(c.mendThreads(), c.mendTimers(), c.measureRest())
+}
+
+func (c *Counters) mendThreads() error {
+	var refused, stillRefused uint64
+	// The kernel skips a program that interrupts itself.
+	births, err := c.objects.OnBirth.Stats()
+	if err := errors.Join(err, c.objects.Refused.Get(&refused)); err != nil || refused+births.RecursionMisses == c.missed {
+		return err
+	}
+	c.missed = refused + births.RecursionMisses
+	if err := errors.Join(c.survey(), c.objects.Refused.Get(&stillRefused)); err != nil || stillRefused == refused {
+		return err
+	}
+	return fmt.Errorf("the CPU time and wait of %d threads are left out, since the cgroups hold more than %d", stillRefused-refused, MaxThreads)
+}
+
+var started = time.Now()
+
+// clock gives nanoseconds of which only differences mean anything, without a system call.
+func clock() int64 { return int64(time.Since(started)) }
 
 // monotonicNow reads the clock of bpf_ktime_get_ns.
 func monotonicNow() int64 {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // cannot fail for this clock
 	return now.Nano()
-}
-
-func (c *Counters) emptyCaches() error {
-	c.generation++
-	return c.objects.Generation.Set(c.generation)
-}
-
-// catchUp makes a CPU look at the thread that it is running. It waits for one interrupt.
-func (c *Counters) catchUp(cpu int) error {
-	_, err := c.objects.CatchUp.Run(&ebpf.RunOptions{Flags: unix.BPF_F_TEST_RUN_ON_CPU, CPU: uint32(cpu)})
-	if errors.Is(err, unix.ENXIO) { // it has gone offline
-		return nil
-	}
-	return err
 }
 
 // Close detaches the programs. No Counter may be used afterwards.
@@ -185,12 +208,11 @@ func (c *Counters) Close() error {
 	for cpu := range c.cpus {
 		c.cpus[cpu].close()
 	}
-	err := errors.Join(unmapArray(c.rows), unmapArray(c.eventRows))
-	c.rows, c.eventRows, c.cpus = nil, nil, nil
-	for _, closer := range []io.Closer{c.switches, &c.objects} {
-		if closer != nil {
-			err = errors.Join(err, closer.Close())
-		}
+	c.host.close()
+	err := errors.Join(unmapArray(c.usages), unmapArray(c.rows), unmapArray(c.eventRows))
+	for _, attached := range c.links {
+		err = errors.Join(err, attached.Close())
 	}
-	return err
+	c.usages, c.rows, c.eventRows, c.cpus, c.links = nil, nil, nil, nil, nil
+	return errors.Join(err, c.objects.Close())
 }

@@ -14,19 +14,10 @@ import (
 )
 
 type countersCpuRow struct {
-	_           structs.HostLayout
-	Slot        uint32
-	Sampling    uint32
-	LostNs      uint64
-	Busy        int64
-	TimerRuns   uint64
-	SkewNs      uint64
-	SkewIsFresh uint64
-	Slots       [512]struct {
-		_      structs.HostLayout
-		Cpu    int64
-		WaitNs uint64
-	}
+	_         structs.HostLayout
+	Slot      uint32
+	Sampling  uint32
+	TimerRuns uint64
 	RestUntil [512]uint64
 	Start     [9]struct {
 		_     structs.HostLayout
@@ -44,6 +35,22 @@ type countersEventRow struct {
 	}
 }
 
+type countersThread struct {
+	_           structs.HostLayout
+	Task        uint64
+	AsleepAfter uint64
+	Charged     countersUsage
+	Slot        uint32
+	EverUsed    bool
+	_           [3]byte
+}
+
+type countersUsage struct {
+	_      structs.HostLayout
+	CpuNs  uint64
+	WaitNs uint64
+}
+
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
@@ -54,19 +61,28 @@ const (
 	countersMapCpuRows      = "cpu_rows"
 	countersMapCycles       = "cycles"
 	countersMapEventRows    = "event_rows"
+	countersMapFreePlaces   = "free_places"
 	countersMapInstructions = "instructions"
 	countersMapL1dMisses    = "l1d_misses"
 	countersMapL1iMisses    = "l1i_misses"
 	countersMapMicroOps     = "micro_ops"
+	countersMapPlaces       = "places"
 	countersMapRefCycles    = "ref_cycles"
+	countersMapThreads      = "threads"
 	countersMapTracked      = "tracked"
-	countersProgCatchUp     = "catch_up"
+	countersMapUsages       = "usages"
+	countersProgOnBirth     = "on_birth"
+	countersProgOnFree      = "on_free"
+	countersProgOnMove      = "on_move"
 	countersProgOnSwitch    = "on_switch"
 	countersProgOnTimer     = "on_timer"
+	countersProgStock       = "stock"
+	countersProgSurvey      = "survey"
+	countersProgSweep       = "sweep"
 	countersVarCanReadTimes = "can_read_times"
 	countersVarEventMask    = "event_mask"
 	countersVarGeneration   = "generation"
-	countersVarTimerNs      = "timer_ns"
+	countersVarRefused      = "refused"
 )
 
 // loadCounters returns the embedded CollectionSpec for counters.
@@ -111,9 +127,14 @@ type countersSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type countersProgramSpecs struct {
-	CatchUp  *ebpf.ProgramSpec `ebpf:"catch_up"`
+	OnBirth  *ebpf.ProgramSpec `ebpf:"on_birth"`
+	OnFree   *ebpf.ProgramSpec `ebpf:"on_free"`
+	OnMove   *ebpf.ProgramSpec `ebpf:"on_move"`
 	OnSwitch *ebpf.ProgramSpec `ebpf:"on_switch"`
 	OnTimer  *ebpf.ProgramSpec `ebpf:"on_timer"`
+	Stock    *ebpf.ProgramSpec `ebpf:"stock"`
+	Survey   *ebpf.ProgramSpec `ebpf:"survey"`
+	Sweep    *ebpf.ProgramSpec `ebpf:"sweep"`
 }
 
 // countersMapSpecs contains maps before they are loaded into the kernel.
@@ -126,12 +147,16 @@ type countersMapSpecs struct {
 	CpuRows      *ebpf.MapSpec `ebpf:"cpu_rows"`
 	Cycles       *ebpf.MapSpec `ebpf:"cycles"`
 	EventRows    *ebpf.MapSpec `ebpf:"event_rows"`
+	FreePlaces   *ebpf.MapSpec `ebpf:"free_places"`
 	Instructions *ebpf.MapSpec `ebpf:"instructions"`
 	L1dMisses    *ebpf.MapSpec `ebpf:"l1d_misses"`
 	L1iMisses    *ebpf.MapSpec `ebpf:"l1i_misses"`
 	MicroOps     *ebpf.MapSpec `ebpf:"micro_ops"`
+	Places       *ebpf.MapSpec `ebpf:"places"`
 	RefCycles    *ebpf.MapSpec `ebpf:"ref_cycles"`
+	Threads      *ebpf.MapSpec `ebpf:"threads"`
 	Tracked      *ebpf.MapSpec `ebpf:"tracked"`
+	Usages       *ebpf.MapSpec `ebpf:"usages"`
 }
 
 // countersVariableSpecs contains global variables before they are loaded into the kernel.
@@ -141,7 +166,7 @@ type countersVariableSpecs struct {
 	CanReadTimes *ebpf.VariableSpec `ebpf:"can_read_times"`
 	EventMask    *ebpf.VariableSpec `ebpf:"event_mask"`
 	Generation   *ebpf.VariableSpec `ebpf:"generation"`
-	TimerNs      *ebpf.VariableSpec `ebpf:"timer_ns"`
+	Refused      *ebpf.VariableSpec `ebpf:"refused"`
 }
 
 // countersObjects contains all objects after they have been loaded into the kernel.
@@ -170,12 +195,16 @@ type countersMaps struct {
 	CpuRows      *ebpf.Map `ebpf:"cpu_rows"`
 	Cycles       *ebpf.Map `ebpf:"cycles"`
 	EventRows    *ebpf.Map `ebpf:"event_rows"`
+	FreePlaces   *ebpf.Map `ebpf:"free_places"`
 	Instructions *ebpf.Map `ebpf:"instructions"`
 	L1dMisses    *ebpf.Map `ebpf:"l1d_misses"`
 	L1iMisses    *ebpf.Map `ebpf:"l1i_misses"`
 	MicroOps     *ebpf.Map `ebpf:"micro_ops"`
+	Places       *ebpf.Map `ebpf:"places"`
 	RefCycles    *ebpf.Map `ebpf:"ref_cycles"`
+	Threads      *ebpf.Map `ebpf:"threads"`
 	Tracked      *ebpf.Map `ebpf:"tracked"`
+	Usages       *ebpf.Map `ebpf:"usages"`
 }
 
 func (m *countersMaps) Close() error {
@@ -186,12 +215,16 @@ func (m *countersMaps) Close() error {
 		m.CpuRows,
 		m.Cycles,
 		m.EventRows,
+		m.FreePlaces,
 		m.Instructions,
 		m.L1dMisses,
 		m.L1iMisses,
 		m.MicroOps,
+		m.Places,
 		m.RefCycles,
+		m.Threads,
 		m.Tracked,
+		m.Usages,
 	)
 }
 
@@ -202,23 +235,33 @@ type countersVariables struct {
 	CanReadTimes *ebpf.Variable `ebpf:"can_read_times"`
 	EventMask    *ebpf.Variable `ebpf:"event_mask"`
 	Generation   *ebpf.Variable `ebpf:"generation"`
-	TimerNs      *ebpf.Variable `ebpf:"timer_ns"`
+	Refused      *ebpf.Variable `ebpf:"refused"`
 }
 
 // countersPrograms contains all programs after they have been loaded into the kernel.
 //
 // It can be passed to loadCountersObjects or ebpf.CollectionSpec.LoadAndAssign.
 type countersPrograms struct {
-	CatchUp  *ebpf.Program `ebpf:"catch_up"`
+	OnBirth  *ebpf.Program `ebpf:"on_birth"`
+	OnFree   *ebpf.Program `ebpf:"on_free"`
+	OnMove   *ebpf.Program `ebpf:"on_move"`
 	OnSwitch *ebpf.Program `ebpf:"on_switch"`
 	OnTimer  *ebpf.Program `ebpf:"on_timer"`
+	Stock    *ebpf.Program `ebpf:"stock"`
+	Survey   *ebpf.Program `ebpf:"survey"`
+	Sweep    *ebpf.Program `ebpf:"sweep"`
 }
 
 func (p *countersPrograms) Close() error {
 	return _CountersClose(
-		p.CatchUp,
+		p.OnBirth,
+		p.OnFree,
+		p.OnMove,
 		p.OnSwitch,
 		p.OnTimer,
+		p.Stock,
+		p.Survey,
+		p.Sweep,
 	)
 }
 

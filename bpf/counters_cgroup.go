@@ -65,9 +65,9 @@ func (c *Counters) Track(dir string) (*Counter, error) {
 	if err != nil {
 		return nil, fmt.Errorf("count for cgroup %s: %w", dir, err)
 	}
-	counter := &Counter{owner: c, own: own, at: monotonicNow()}
+	counter := &Counter{owner: c, own: own, at: clock()}
 	c.regroup(append(slices.Clone(c.counters), counter))
-	if err := errors.Join(c.objects.Tracked.Put(own.id, uint32(own.index)), c.announce()); err != nil {
+	if err := errors.Join(c.objects.Tracked.Put(own.id, uint32(own.index)), c.survey()); err != nil {
 		return nil, errors.Join(fmt.Errorf("count for cgroup %s: %w", dir, err), c.release(counter))
 	}
 	return counter, nil
@@ -95,17 +95,6 @@ func (c *Counters) takeSlot(dir string) (*slot, error) {
 	return c.slots[index], nil
 }
 
-// announce makes every CPU act on a change to what is tracked. An idle one will at its next switch.
-func (c *Counters) announce() error {
-	err := c.emptyCaches()
-	for cpu := range c.rows {
-		if atomic.LoadUint32(&c.rows[cpu].Slot) != idleSlot {
-			err = errors.Join(err, c.catchUp(cpu))
-		}
-	}
-	return err
-}
-
 // regroup gives each counter the slots at and below its cgroup, without a jump in what it reads.
 func (c *Counters) regroup(counters []*Counter) {
 	members := make([][]int, len(counters))
@@ -120,24 +109,21 @@ func (c *Counters) regroup(counters []*Counter) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.counters = counters
-	now := monotonicNow()
 	for i, counter := range counters {
+		c.slotsUsed = max(c.slotsUsed, counter.own.index+1)
 		if !slices.Equal(counter.slots, members[i]) {
-			c.addSlots(&counter.last, counter.slots, -1, now)
-			c.addSlots(&counter.last, members[i], +1, now)
+			c.addSlots(&counter.last, counter.slots, -1)
+			c.addSlots(&counter.last, members[i], +1)
 			counter.slots = members[i]
 		}
 	}
 }
 
 // addSlots adds the counts of some slots to a reading, or with a sign of -1 takes them away.
-func (c *Counters) addSlots(sum *reading, slots []int, sign, now int64) {
+func (c *Counters) addSlots(sum *reading, slots []int, sign int64) {
 	for _, index := range slots {
-		for cpu := range c.rows {
-			row := &c.rows[cpu]
-			sum.cpu += sign * row.stopwatch(&row.Slots[index].Cpu, now)
-			sum.wait += sign * int64(atomic.LoadUint64(&row.Slots[index].WaitNs))
-		}
+		sum.cpu += sign * int64(atomic.LoadUint64(&c.usages[index].CpuNs))
+		sum.wait += sign * int64(atomic.LoadUint64(&c.usages[index].WaitNs))
 		for _, e := range c.events {
 			sampled := &c.eventRows[index].Events[e.event]
 			sum.events[e.event].count += sign * int64(atomic.LoadUint64(&sampled.Count))
@@ -146,16 +132,15 @@ func (c *Counters) addSlots(sum *reading, slots []int, sign, now int64) {
 	}
 }
 
-// Read fills in what happened since its last call, or since Track.
+// Read fills in what happened since its last call, or since Track. Reads of different counters that
+// follow each other closely share one system call.
 func (r *Counter) Read(usage *Usage) {
 	c := r.owner
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	now := monotonicNow()
+	now := c.sweep(r.at)
 	var sum reading
-	c.addSlots(&sum, r.slots, +1, now)
-	// A running stopwatch is read ahead of the time stolen from it; the next interval makes up for that.
-	sum.cpu = max(sum.cpu, r.last.cpu)
+	c.addSlots(&sum, r.slots, +1)
 	*usage = Usage{
 		Elapsed: time.Duration(now - r.at),
 		CPU:     time.Duration(sum.cpu - r.last.cpu),
@@ -199,7 +184,7 @@ func (r *Counter) Close() error {
 
 func (c *Counters) release(counter *Counter) (err error) {
 	if counter.own.users--; counter.own.users == 0 {
-		err = errors.Join(c.objects.Tracked.Delete(counter.own.id), c.announce())
+		err = errors.Join(c.objects.Tracked.Delete(counter.own.id), c.survey())
 		c.slots[counter.own.index] = nil
 	}
 	c.regroup(slices.DeleteFunc(slices.Clone(c.counters), func(other *Counter) bool { return other == counter }))

@@ -14,7 +14,7 @@ func TestGuestCountersFollowHotplug(t *testing.T) {
 	const cpu = 7
 	group := testenv.Scratch(t)
 	testenv.SetOnline(t, cpu, false)
-	counters := openCounters(t, hardwareEvents(), true)
+	counters := openCounters(t, []perfEvent{clockAsCycles}, true)
 	counter := track(t, counters, group)
 
 	testenv.SetOnline(t, cpu, true)

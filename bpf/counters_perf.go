@@ -8,9 +8,11 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 	"k8s.io/utils/cpuset"
 
@@ -78,9 +80,19 @@ func (e perfEvent) open(cpu int) (int, error) {
 	return openOnCPU(attr, cpu)
 }
 
-func (e perfEvent) available(cpu int) bool {
-	fd, err := e.open(cpu)
-	return err == nil && unix.Close(fd) == nil
+// available returns those of the events that a CPU can count.
+func available(events []perfEvent, cpu int) (present []perfEvent, err error) {
+	for _, e := range events {
+		fd, err := e.open(cpu)
+		// A want of rights must not pass for a want of counters.
+		if errors.Is(err, os.ErrPermission) {
+			return nil, err
+		}
+		if err == nil && unix.Close(fd) == nil {
+			present = append(present, e)
+		}
+	}
+	return present, nil
 }
 
 func openOnCPU(attr unix.PerfEventAttr, cpu int) (int, error) {
@@ -95,6 +107,34 @@ func onlineCPUs() ([]int, error) {
 	}
 	online, err := cpuset.Parse(strings.TrimSpace(string(text)))
 	return online.List(), err
+}
+
+const shortestTimer = 25 * time.Millisecond
+
+// timerPeriod keeps the timers of all CPUs together to 200 interrupts a second.
+func timerPeriod(cpus int) time.Duration {
+	return max(shortestTimer, time.Duration(cpus)*time.Second/200)
+}
+
+// sampleEvents starts the only programs that cost every cgroup something.
+func (c *Counters) sampleEvents(online []int) (err error) {
+	if c.rows, err = mapArray[countersCpuRow](c.objects.CpuRows); err != nil {
+		return err
+	}
+	if c.eventRows, err = mapArray[countersEventRow](c.objects.EventRows); err != nil {
+		return err
+	}
+	switches, err := link.AttachTracing(link.TracingOptions{Program: c.objects.OnSwitch})
+	if err != nil {
+		return fmt.Errorf("attach to sched_switch: %w", err)
+	}
+	c.links, c.cpus = append(c.links, switches), make([]cpuTimer, len(c.rows))
+	for _, cpu := range online {
+		if err := c.watchCPU(cpu); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // cpuTimer is one CPU's timer.
@@ -131,27 +171,25 @@ func (c *Counters) watchCPU(cpu int) error {
 			return fmt.Errorf("count %v on CPU %d: %w", e.event, cpu, err)
 		}
 	}
-	clock := unix.PerfEventAttr{Type: unix.PERF_TYPE_SOFTWARE, Config: unix.PERF_COUNT_SW_CPU_CLOCK, Sample: uint64(c.period)}
-	fd, err := openOnCPU(clock, cpu)
+	timer := unix.PerfEventAttr{Type: unix.PERF_TYPE_SOFTWARE, Config: unix.PERF_COUNT_SW_CPU_CLOCK, Sample: uint64(c.period)}
+	fd, err := openOnCPU(timer, cpu)
 	if errors.Is(err, unix.ENODEV) { // it has gone offline
 		return nil
 	}
 	if err == nil {
-		state.timer, state.lookedAt = os.NewFile(uintptr(fd), "cpu-clock"), monotonicNow()
+		state.timer, state.lookedAt = os.NewFile(uintptr(fd), "cpu-clock"), clock()
 		err = unix.IoctlSetInt(fd, unix.PERF_EVENT_IOC_SET_BPF, c.objects.OnTimer.FD())
 	}
 	if err != nil {
 		return fmt.Errorf("attach to the clock event of CPU %d: %w", cpu, err)
 	}
-	return c.catchUp(cpu)
+	return nil
 }
 
-// Mend opens the events of CPUs that have come online. A CPU loses its events for good when it goes
+// mendTimers opens the events of CPUs that have come online. A CPU loses its events for good when it goes
 // offline, however briefly, so the sign is a timer that has stopped.
-func (c *Counters) Mend() error {
-	c.changing.Lock()
-	defer c.changing.Unlock()
-	now := monotonicNow()
+func (c *Counters) mendTimers() error {
+	now := clock()
 	var stopped []int
 	for cpu := range c.cpus {
 		state := &c.cpus[cpu]

@@ -1,13 +1,16 @@
 package bpf
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -20,10 +23,18 @@ import (
 
 const spinScript = "while :; do :; done"
 
+// clockAsCycles stands in for a PMU: the CPU clock counts like a 1 GHz cycle counter.
+var clockAsCycles = perfEvent{event: pmu.Cycles, kind: unix.PERF_TYPE_SOFTWARE, config: unix.PERF_COUNT_SW_CPU_CLOCK}
+
 func openCounters(t testing.TB, events []perfEvent, tryTimes bool) *Counters {
 	t.Helper()
+	return openCountersFor(t, events, tryTimes, MaxThreads)
+}
+
+func openCountersFor(t testing.TB, events []perfEvent, tryTimes bool, threads uint64) *Counters {
+	t.Helper()
 	testenv.Root(t)
-	counters, err := loadCountersWith(events, tryTimes, func(int) time.Duration { return shortestTimer })
+	counters, err := loadCountersWith(counterOptions{events, tryTimes, func(int) time.Duration { return shortestTimer }, threads})
 	if err != nil {
 		t.Fatalf("%+v", err)
 	}
@@ -178,7 +189,7 @@ func TestEachIntervalOfASpinnerIsRight(t *testing.T) {
 	pollUntil(t, func() string {
 		before := kernelCPU(t, group)
 		readUsage(counter)
-		time.Sleep(110 * time.Millisecond) // no multiple of the timer's period
+		time.Sleep(110 * time.Millisecond)
 		want := kernelCPU(t, group) - before
 		got := readUsage(counter).CPU
 		t.Logf("%v against %v", got, want)
@@ -267,7 +278,6 @@ func TestWaitShowsWhileAThreadIsStillStarved(t *testing.T) {
 	pollUntil(t, func() string {
 		readUsage(counter)
 		time.Sleep(100 * time.Millisecond)
-		// With no CPU time, the wait cannot have come from a switch.
 		if usage := readUsage(counter); usage.CPU != 0 || usage.Wait < usage.Elapsed/2 || usage.Wait > usage.Elapsed*3/2 {
 			return fmt.Sprintf("one thread is starved, but the usage is %+v", usage)
 		}
@@ -275,28 +285,134 @@ func TestWaitShowsWhileAThreadIsStillStarved(t *testing.T) {
 	})
 }
 
-func TestHostCountsUntrackedCgroups(t *testing.T) {
-	group := testenv.Scratch(t)
+func TestHostCountsEveryCgroupOnce(t *testing.T) {
+	tracked, untracked := testenv.Scratch(t), testenv.Scratch(t)
 	counters := openCounters(t, nil, true)
-	began := time.Now()
-	counters.ReadHost()
-	startScript(t, group, spinScript)
-	awaitCPU(t, group, 300*time.Millisecond)
-	used := kernelCPU(t, group)
-	busy := counters.ReadHost()
-	if least := 0.9 * used.Seconds() / time.Since(began).Seconds(); busy < least || busy > 1.1*float64(len(counters.rows)) {
-		t.Errorf("%.2f cores were busy, want from %.2f to %d", busy, least, len(counters.rows))
+	track(t, counters, tracked)
+	startScript(t, tracked, spinScript)
+	startScript(t, untracked, spinScript)
+	read := func() (busy float64, used time.Duration) {
+		if err := counters.Mend(); err != nil {
+			t.Fatal(err)
+		}
+		return counters.ReadHost(), kernelCPU(t, tracked) + kernelCPU(t, untracked)
+	}
+	pollUntil(t, func() string {
+		began := time.Now()
+		_, before := read()
+		awaitCPU(t, untracked, 200*time.Millisecond)
+		busy, after := read()
+		if least := 0.9 * float64(after-before) / float64(time.Since(began)); busy < least || busy > 1.1*float64(runtime.NumCPU()) {
+			return fmt.Sprintf("%.2f cores were busy, want from %.2f to %d", busy, least, runtime.NumCPU())
+		}
+		return ""
+	})
+}
+
+// The process has several threads, and has used the CPU before each move.
+func TestAMovedProcessIsChargedWhereItRan(t *testing.T) {
+	outside, first, second := testenv.Scratch(t), testenv.Scratch(t), testenv.Scratch(t)
+	counters := openCounters(t, nil, true)
+	tracked := map[*cgroupfs.Scratch]*Counter{first: track(t, counters, first), second: track(t, counters, second)}
+	pid := startThreads(t, outside, 0, 2)
+	for _, group := range []*cgroupfs.Scratch{outside, first, second, outside} {
+		writeCgroupFile(t, filepath.Join(group.Dir(), "cgroup.procs"), strconv.Itoa(pid))
+		awaitCPU(t, group, 200*time.Millisecond)
+	}
+	for group, counter := range tracked {
+		if complaint := disagreement("CPU time", readUsage(counter).CPU, kernelCPU(t, group), 0.15); complaint != "" {
+			t.Error(complaint)
+		}
 	}
 }
 
-// Software events stand in for a PMU: the CPU clock counts like a 1 GHz cycle counter, and the dummy
-// event like one that a hypervisor only pretends to have.
+func TestThreadsWithoutRoomAreReportedAndTakenUpLater(t *testing.T) {
+	crowd, late := testenv.Scratch(t), testenv.Scratch(t)
+	counters := openCountersFor(t, nil, true, 4)
+	track(t, counters, crowd)
+	counter := track(t, counters, late)
+	pid := startThreads(t, crowd, 8, 0)
+	startScript(t, late, spinScript)
+	awaitCPU(t, late, 20*time.Millisecond)
+	if err := counters.Mend(); err == nil || !strings.Contains(err.Error(), "left out") {
+		t.Errorf("with the table full, Mend says %v", err)
+	}
+	writeCgroupFile(t, filepath.Join(testenv.Scratch(t).Dir(), "cgroup.procs"), strconv.Itoa(pid))
+	pollUntil(t, func() string {
+		if err := counters.Mend(); err != nil || readUsage(counter).CPU == 0 {
+			return fmt.Sprintf("the spinner is still left out: %v", err)
+		}
+		return ""
+	})
+}
+
+// Far more threads pass through than there is room for at once.
+func TestEndedThreadsMakeRoom(t *testing.T) {
+	group := testenv.Scratch(t)
+	counters := openCountersFor(t, nil, true, 4)
+	counter := track(t, counters, group)
+	counted := 0
+	pollUntil(t, func() string {
+		if err := startScript(t, group, ":").Wait(); err != nil {
+			t.Fatal(err)
+		}
+		if readUsage(counter).CPU > 0 {
+			counted++
+		}
+		if counted < 12 {
+			return fmt.Sprintf("only %d processes were counted", counted)
+		}
+		return ""
+	})
+}
+
+const threadsVariable = "TAILOR_TEST_THREADS"
+
+// startThreads runs TestHoldThreads in a group, and returns its process id once the threads are there.
+func startThreads(t testing.TB, group *cgroupfs.Scratch, asleep, spinning int) int {
+	t.Helper()
+	command := group.Command(t.Context(), os.Args[0], "-test.run=^TestHoldThreads$")
+	command.Env = append(os.Environ(), fmt.Sprint(threadsVariable, "=", asleep, spinning))
+	output, err := command.StdoutPipe()
+	if err := cmp.Or(err, command.Start()); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = command.Wait() }) // it was killed
+	if _, err := output.Read(make([]byte, 1)); err != nil {
+		t.Fatal(err)
+	}
+	return command.Process.Pid
+}
+
+// TestHoldThreads is the process that startThreads runs.
+func TestHoldThreads(*testing.T) {
+	var asleep, spinning int
+	if _, err := fmt.Sscan(os.Getenv(threadsVariable), &asleep, &spinning); err != nil {
+		return
+	}
+	var started sync.WaitGroup
+	started.Add(asleep + spinning)
+	for i := range asleep + spinning {
+		go func() {
+			runtime.LockOSThread()
+			for started.Done(); i >= asleep; {
+				continue
+			}
+			time.Sleep(time.Hour)
+		}()
+	}
+	started.Wait()
+	fmt.Println()
+	time.Sleep(time.Hour)
+}
+
+// The dummy event counts like one that a hypervisor only pretends to have.
 func TestEventsAreScaledToCPUTime(t *testing.T) {
 	for name, tryTimes := range map[string]bool{"with times": true, "pinned": false} {
 		t.Run(name, func(t *testing.T) {
 			group := testenv.Scratch(t)
 			counter := track(t, openCounters(t, []perfEvent{
-				{event: pmu.Cycles, kind: unix.PERF_TYPE_SOFTWARE, config: unix.PERF_COUNT_SW_CPU_CLOCK},
+				clockAsCycles,
 				{event: pmu.CacheMisses, kind: unix.PERF_TYPE_SOFTWARE, config: unix.PERF_COUNT_SW_DUMMY},
 				{event: pmu.Instructions, kind: unix.PERF_TYPE_SOFTWARE, config: math.MaxUint16},
 			}, tryTimes), group)
@@ -351,7 +467,7 @@ func TestImplausibleRatesAreRefused(t *testing.T) {
 
 // Closing a CPU's timer leaves it as going offline and back does.
 func TestMendRestartsAStoppedTimer(t *testing.T) {
-	counters := openCounters(t, nil, true)
+	counters := openCounters(t, []perfEvent{clockAsCycles}, true)
 	counters.cpus[0].close()
 	awaitMended(t, counters, 0)
 }

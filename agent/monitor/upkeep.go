@@ -26,7 +26,7 @@ func (m *Monitor) keepUp() {
 		}
 		err := m.counters.Mend()
 		if err != nil && !failed {
-			m.log.Warn("cannot count on a CPU that came online", "error", err)
+			m.log.Warn("the counters are incomplete", "error", err)
 		}
 		failed = err != nil
 		m.tendGroups()

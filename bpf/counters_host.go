@@ -1,0 +1,84 @@
+package bpf
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+
+	"tailor/internal/cgroupfs"
+)
+
+// hostUsage adds to the tracked cgroups' CPU time that of the rest, which only the root cgroup knows.
+// Asking it takes longer the more CPUs there are, so that is left to Mend.
+type hostUsage struct {
+	stat *os.File // the root's cpu.stat
+
+	tracked, rest odometer
+	restCores     float64
+}
+
+// odometer turns cumulative nanoseconds into cores.
+type odometer struct{ ns, at int64 }
+
+func (m *odometer) advance(ns, now int64) (cores float64) {
+	cores = float64(ns-m.ns) / float64(max(now-m.at, 1))
+	*m = odometer{ns, now}
+	return max(cores, 0)
+}
+
+func (h *hostUsage) open() error {
+	mounts, err := cgroupfs.Find()
+	if err != nil {
+		return err
+	}
+	if h.stat, err = os.Open(filepath.Join(mounts.Unified, "cpu.stat")); err != nil {
+		return err
+	}
+	h.rest.ns, err = h.total()
+	h.rest.at, h.tracked.at = clock(), clock()
+	return err
+}
+
+func (h *hostUsage) total() (ns int64, err error) {
+	var text [32]byte
+	var micros int64
+	if _, err = h.stat.ReadAt(text[:], 0); err == nil || err == io.EOF {
+		_, err = fmt.Sscanf(string(text[:]), "usage_usec %d", &micros)
+	}
+	return micros * 1000, err
+}
+
+func (h *hostUsage) close() {
+	_ = h.stat.Close() // nothing was written
+}
+
+// trackedCPU returns the CPU time of all slots, and when that was.
+func (c *Counters) trackedCPU(after int64) (ns, at int64) {
+	at = c.sweep(after)
+	for i := range c.usages[:c.slotsUsed] {
+		ns += int64(atomic.LoadUint64(&c.usages[i].CpuNs))
+	}
+	return ns, at
+}
+
+func (c *Counters) measureRest() error {
+	total, err := c.host.total()
+	if err != nil {
+		return fmt.Errorf("read the host's CPU time: %w", err)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	tracked, at := c.trackedCPU(c.host.rest.at)
+	c.host.restCores = c.host.rest.advance(total-tracked, at)
+	return nil
+}
+
+// ReadHost returns the cores that the tracked cgroups used since its last call, plus those that all
+// else used between the last two calls of Mend.
+func (c *Counters) ReadHost() float64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.host.tracked.advance(c.trackedCPU(c.host.tracked.at)) + c.host.restCores
+}
