@@ -1,6 +1,9 @@
 package control
 
 import (
+	"cmp"
+	"container/heap"
+	"slices"
 	"time"
 
 	"tailor/policy"
@@ -18,13 +21,36 @@ type arbiter struct {
 	cores, ways int
 	domains     int
 	demand      []float64 // CPUs that each service used or waited for
+
+	everyone []int
+	quotas   []sharedQuota
+	rivals   []int // scratch
+	claims   claims
+}
+
+type sharedQuota struct {
+	Quota
+	services []int
 }
 
 func newArbiter(plan *Plan) *arbiter {
-	return &arbiter{
-		cores: len(plan.Topology) - plan.BatchFloor, ways: plan.Cache.reservable(),
-		domains: len(plan.Cache.Domains), demand: make([]float64, len(plan.Services)),
+	count := len(plan.Services)
+	a := &arbiter{
+		cores: len(plan.Topology) - plan.BatchFloor, ways: plan.Cache.reservable(), domains: len(plan.Cache.Domains),
+		demand: make([]float64, count), rivals: make([]int, 0, count), claims: make(claims, 0, count),
 	}
+	for i, service := range plan.Services {
+		a.everyone = append(a.everyone, i)
+		if service.Quota == (Quota{}) {
+			continue
+		}
+		q := slices.IndexFunc(a.quotas, func(known sharedQuota) bool { return known.Quota == service.Quota })
+		if q < 0 {
+			q, a.quotas = len(a.quotas), append(a.quotas, sharedQuota{Quota: service.Quota})
+		}
+		a.quotas[q].services = append(a.quotas[q].services, i)
+	}
+	return a
 }
 
 func (a *arbiter) track(obs *policy.Observation) {
@@ -44,62 +70,87 @@ func wanted(service *policy.Service) float64 {
 
 func (a *arbiter) fitCores(obs *policy.Observation, next *policy.Allocation, causes []Reason) {
 	cores := func(share policy.Share) int { return share.Cores }
-	a.trim(obs, next, causes, a.cores, policy.Share{Cores: 1}, cores, func(int) bool { return true })
+	for _, quota := range a.quotas {
+		a.trim(obs, next, causes, quota.Cores, policy.Share{Cores: 1}, cores, quota.services)
+	}
+	a.trim(obs, next, causes, a.cores, policy.Share{Cores: 1}, cores, a.everyone)
 }
 
 // fitWays works domain by domain, since services compete for ways only where they run together.
 func (a *arbiter) fitWays(obs *policy.Observation, next *policy.Allocation, causes []Reason, runsIn func(service, domain int) bool) {
 	ways := func(share policy.Share) int { return share.Ways }
 	for domain := range a.domains {
-		a.trim(obs, next, causes, a.ways, policy.Share{Ways: 1}, ways, func(i int) bool { return runsIn(i, domain) })
+		a.rivals = a.rivals[:0]
+		for i, share := range next.Services {
+			if share.Ways > 0 && runsIn(i, domain) {
+				a.rivals = append(a.rivals, i)
+			}
+		}
+		a.trim(obs, next, causes, a.ways, policy.Share{Ways: 1}, ways, a.rivals)
 	}
 }
 
 // trim takes one unit at a time from the weakest claim until the total fits or all are at their minimum.
 func (a *arbiter) trim(obs *policy.Observation, next *policy.Allocation, causes []Reason,
-	capacity int, unit policy.Share, amount func(policy.Share) int, competes func(int) bool,
+	capacity int, unit policy.Share, amount func(policy.Share) int, rivals []int,
 ) {
 	excess := -capacity
-	for i, share := range next.Services {
-		if competes(i) {
-			excess += amount(share)
+	for _, i := range rivals {
+		excess += amount(next.Services[i])
+	}
+	if excess <= 0 {
+		return
+	}
+	claimOf := func(i int) claim {
+		service, wish := &obs.Services[i], amount(next.Services[i])
+		// The constant shares an idle host out evenly.
+		own := claim{i, service.Priority, (a.demand[i] + 0.1) / float64(wish)}
+		if wish > amount(service.Share) {
+			own.need *= challengerDiscount
+		}
+		return own
+	}
+	canGive := func(i int) bool { return amount(next.Services[i]) > amount(obs.Services[i].Min) }
+	a.claims = a.claims[:0]
+	for _, i := range rivals {
+		if canGive(i) {
+			a.claims = append(a.claims, claimOf(i))
 		}
 	}
-	for ; excess > 0; excess-- {
-		weakest, weakestClaim := -1, claim{}
-		for i, share := range next.Services {
-			service := &obs.Services[i]
-			if !competes(i) || amount(share) <= amount(service.Min) {
-				continue
-			}
-			// The constant shares an idle host out evenly.
-			own := claim{service.Priority, (a.demand[i] + 0.1) / float64(amount(share))}
-			if amount(share) > amount(service.Share) {
-				own.need *= challengerDiscount
-			}
-			if weakest < 0 || own.weakerThan(weakestClaim) {
-				weakest, weakestClaim = i, own
-			}
-		}
-		if weakest < 0 {
-			return
-		}
+	for heap.Init(&a.claims); excess > 0 && len(a.claims) > 0; excess-- {
+		weakest := a.claims[0].service
 		share := &next.Services[weakest]
 		share.Cores, share.Ways = share.Cores-unit.Cores, share.Ways-unit.Ways
 		if amount(*share) < amount(obs.Services[weakest].Share) && causes[weakest] != ReasonReleased {
 			causes[weakest] = ReasonContended
 		}
+		if canGive(weakest) {
+			a.claims[0] = claimOf(weakest)
+			heap.Fix(&a.claims, 0)
+		} else {
+			heap.Pop(&a.claims)
+		}
 	}
 }
 
 type claim struct {
-	priority int
-	need     float64
+	service, priority int
+	need              float64
 }
 
-func (c claim) weakerThan(other claim) bool {
-	if c.priority != other.priority {
-		return c.priority < other.priority
-	}
-	return c.need < other.need
+// claims is a heap with the weakest first. A claim passed as an interface would be allocated, so none is.
+type claims []claim
+
+func (c *claims) Len() int      { return len(*c) }
+func (c *claims) Swap(i, j int) { (*c)[i], (*c)[j] = (*c)[j], (*c)[i] }
+func (c *claims) Push(any)      {}
+
+func (c *claims) Pop() any {
+	*c = (*c)[:len(*c)-1]
+	return nil
+}
+
+func (c *claims) Less(i, j int) bool {
+	a, b := &(*c)[i], &(*c)[j]
+	return cmp.Or(cmp.Compare(a.priority, b.priority), cmp.Compare(a.need, b.need), a.service-b.service) < 0
 }

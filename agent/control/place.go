@@ -83,17 +83,16 @@ func (p *placer) placeCores(next *policy.Allocation) {
 	p.resize(next.Services)
 
 	batch := p.batchCPUs.Intersect(p.free)
-	var exclusive topology.CPUSet
+	var exclusive, completing topology.CPUSet // the second are siblings that are held but not owned
 	for i, owned := range p.owned {
 		p.held[i] = owned
 		// Whole cores, unless that would take batch's last CPU or pass the service's limit.
-		siblings := p.siblingsOf(owned).Intersect(p.free).Intersect(p.allowed[i])
-		for _, other := range p.held[:i] {
-			siblings = siblings.Without(other)
-		}
-		limit := p.plan.Services[i].Max.Cores
-		if !batch.Without(siblings).Empty() && (limit == 0 || owned.Count()+siblings.Count() <= limit) {
-			p.held[i], batch = owned.Union(siblings), batch.Without(siblings)
+		if !owned.Empty() {
+			siblings := p.siblingsOf(owned).Intersect(p.free).Intersect(p.allowed[i]).Without(completing)
+			limit := p.plan.Services[i].Max.Cores
+			if !batch.Without(siblings).Empty() && (limit == 0 || owned.Count()+siblings.Count() <= limit) {
+				p.held[i], batch, completing = owned.Union(siblings), batch.Without(siblings), completing.Union(siblings)
+			}
 		}
 		if p.plan.Services[i].Exclusive && !next.Overlap {
 			exclusive = exclusive.Union(p.held[i])

@@ -58,6 +58,16 @@ func TestWaysApplyOnlyWhereAServiceRuns(t *testing.T) {
 	}
 }
 
+func TestAQuotaBoundsItsServicesTogether(t *testing.T) {
+	plan := planFor(flat(16), false, false, false)
+	plan.Services[0].Quota, plan.Services[2].Quota = Quota{"shop", 4}, Quota{"shop", 4}
+	r := newRig(t, plan, Options{})
+	r.ask(4, 6, 4)
+	if got := fmt.Sprint(r.Held(0).Cores, r.Held(1).Cores, r.Held(2).Cores); got != "2 6 2" {
+		t.Fatalf("the services hold %s cores, want 2 6 2", got)
+	}
+}
+
 var machines = rapid.Custom(func(t *rapid.T) topology.Topology {
 	size := func(name string, most int) int { return rapid.IntRange(1, most).Draw(t, name) }
 	return topology.Uniform(size("nodes", 4), size("caches", 4), size("cores", 16), size("threads", 2))

@@ -40,6 +40,13 @@ type ServicePlan struct {
 	Cores, Ways bool
 	// Min and Max bound its share. A zero in Max means no bound.
 	Min, Max policy.Share
+	Quota    Quota
+}
+
+// Quota bounds the cores that the services with the same one hold together. The zero value is none.
+type Quota struct {
+	Name  string
+	Cores int
 }
 
 func (p *Plan) check() error {
