@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"sync"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -30,6 +31,9 @@ const (
 
 var errMissing = errors.New("the cgroup does not exist")
 
+// noTraffic is what a group without a probe has. It is never written.
+var noTraffic bpf.Traffic
+
 // Group is one measured cgroup.
 type Group struct {
 	monitor *Monitor
@@ -47,11 +51,11 @@ type Group struct {
 	stale   error // why the last Read was stale
 	view    visibility
 
-	readAt        time.Time
-	heardAt       time.Time // when traffic was last seen
-	traffic       bpf.Traffic
-	stuck         time.Duration
-	recent, total tally
+	readAt          time.Time
+	heardAt         time.Time // when traffic was last seen
+	waiting         bool      // requests were in flight at the last Read
+	stuck           time.Duration
+	recent, earlier tally // since the last Summary, and before it
 }
 
 // attachment is the probes on one incarnation of a cgroup.
@@ -59,13 +63,14 @@ type attachment struct {
 	counter *bpf.Counter
 	probe   *bpf.Probe
 	witness *os.File // one of the cgroup's files
-	scratch [1]byte
+	scratch byte
 }
 
 // removed reports whether the cgroup is gone, even if another has taken its path.
 func (a *attachment) removed() bool {
-	_, err := unix.Pread(int(a.witness.Fd()), a.scratch[:], 0)
-	return errors.Is(err, unix.ENODEV)
+	// A call that the runtime is told of wakes its monitor thread, which costs more than a step.
+	_, _, errno := unix.RawSyscall6(unix.SYS_PREAD64, a.witness.Fd(), uintptr(unsafe.Pointer(&a.scratch)), 1, 0, 0, 0)
+	return errno == unix.ENODEV
 }
 
 func (a attachment) close() (err error) {
@@ -163,18 +168,22 @@ func (g *Group) Read(m *policy.Measurement) {
 	elapsed := now.Sub(g.readAt)
 	g.readAt = now
 
-	waiting := g.traffic.InFlight > 0
-	g.stale = g.measure(m)
-	m.Stale = g.stale != nil
-	g.updateStuck(m, waiting, elapsed)
-	for _, t := range [...]*tally{&g.recent, &g.total} {
-		t.add(m, elapsed)
-		t.unrecorded += g.traffic.Unrecorded
-		t.aboveCeiling += g.traffic.AboveCeiling
-		t.sampled = t.sampled || g.traffic.Sampled
-		t.stuck = max(t.stuck, g.stuck)
-		t.gap = cmp.Or(g.stale, t.gap)
+	g.monitor.reading.Lock()
+	defer g.monitor.reading.Unlock()
+	traffic, t := &noTraffic, &g.recent
+	if g.probe != nil {
+		traffic = &g.monitor.traffic
+		g.probe.Read(traffic)
 	}
+	g.stale = g.measure(m, traffic)
+	m.Stale = g.stale != nil
+	g.updateStuck(m, elapsed)
+	t.add(m, elapsed)
+	t.unrecorded += traffic.Unrecorded
+	t.aboveCeiling += traffic.AboveCeiling
+	t.sampled = t.sampled || traffic.Sampled
+	t.stuck = max(t.stuck, g.stuck)
+	t.gap = cmp.Or(g.stale, t.gap)
 
 	if m.Latency.Count() > 0 || m.InFlight > 0 || m.Packets > 0 {
 		g.heardAt = now
@@ -183,24 +192,24 @@ func (g *Group) Read(m *policy.Measurement) {
 	}
 }
 
-// updateStuck keeps the time for which nothing has finished, given whether requests were waiting when
-// the interval began.
-func (g *Group) updateStuck(m *policy.Measurement, waiting bool, elapsed time.Duration) {
-	if m.Stale || m.Latency.Count() > 0 || (!waiting || m.InFlight == 0) && g.stuck < lastingStall {
+// updateStuck keeps the time for which requests have waited and nothing has finished.
+func (g *Group) updateStuck(m *policy.Measurement, elapsed time.Duration) {
+	if m.Stale || m.Latency.Count() > 0 || (!g.waiting || m.InFlight == 0) && g.stuck < lastingStall {
 		g.stuck = 0
 	} else {
 		g.stuck += elapsed
 	}
+	g.waiting = m.InFlight > 0
 }
 
 // stallAfter is applied to a summary, not to each read, so that a slow service's first request is
 // judged by the latency that turns out to be usual.
-func (g *Group) stallAfter() time.Duration {
-	return min(max(stallMedians*g.total.latency.Percentile(50), g.spec.Target.Latency, shortestStall), longestStall)
+func (g *Group) stallAfter(total *tally) time.Duration {
+	return min(max(stallMedians*total.latency.Percentile(50), g.spec.Target.Latency, shortestStall), longestStall)
 }
 
 // measure overwrites every field of m but Stale, and returns why they cannot be trusted, if so.
-func (g *Group) measure(m *policy.Measurement) error {
+func (g *Group) measure(m *policy.Measurement, t *bpf.Traffic) error {
 	var usage bpf.Usage
 	if g.counter != nil {
 		g.counter.Read(&usage)
@@ -208,12 +217,6 @@ func (g *Group) measure(m *policy.Measurement) error {
 	elapsed := float64(max(usage.Elapsed, 1))
 	m.CPU, m.Wait, m.Counters = float64(usage.CPU)/elapsed, float64(usage.Wait)/elapsed, usage.Events
 
-	t := &g.traffic
-	if g.probe != nil {
-		g.probe.Read(t)
-	} else if !g.spec.CountersOnly {
-		*t = bpf.Traffic{}
-	}
 	m.Latency.Reset()
 	m.Latency.Merge(&t.Latency)
 	m.InFlight, m.Overdue, m.Approximate, m.Overloaded = t.InFlight, t.Overdue, t.Approximate, t.Overloaded
@@ -238,7 +241,8 @@ func (g *Group) measure(m *policy.Measurement) error {
 func (g *Group) Summary() Summary {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	summary := g.summarise(&g.recent, g.stale != nil)
+	g.earlier.extend(&g.recent)
+	summary := g.summarise(&g.recent, &g.earlier, g.stale != nil)
 	g.recent = tally{}
 	return summary
 }
@@ -247,12 +251,19 @@ func (g *Group) Summary() Summary {
 func (g *Group) Total() Summary {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.summarise(&g.total, g.stale != nil && g.total.measured == 0)
+	total := g.total()
+	return g.summarise(total, total, g.stale != nil && total.measured == 0)
 }
 
-func (g *Group) summarise(t *tally, missing bool) Summary {
+func (g *Group) total() *tally {
+	total := g.earlier
+	total.extend(&g.recent)
+	return &total
+}
+
+func (g *Group) summarise(t, total *tally, missing bool) Summary {
 	summary := t.summary()
-	summary.Service, summary.Stalled = g.spec.Name, t.stuck >= g.stallAfter()
+	summary.Service, summary.Stalled = g.spec.Name, t.stuck >= g.stallAfter(total)
 	summary.judge(g.spec.Target, g.view)
 	switch {
 	case missing, t.gap != nil && summary.State == Idle:

@@ -3,8 +3,9 @@
 //
 // A Group follows a path, not a directory. While the cgroup is missing its measurements are stale, and
 // within a second of its return they resume. Read and ReadHost make no allocation and wait for no
-// slow work, which a goroutine does once a second. Their only system call asks whether a service that
-// has used no CPU still exists. Every method is safe for concurrent use.
+// slow work, which a goroutine does once a second. The reads of one step share a system call that
+// gathers the counters, and another asks whether a service that has used no CPU still exists. Every
+// method is safe for concurrent use.
 package monitor
 
 import (
@@ -54,6 +55,10 @@ type Monitor struct {
 	changing sync.Mutex
 	mu       sync.Mutex
 	groups   []*Group
+
+	// One Traffic serves every group's Read, so that its histogram stays in the cache.
+	reading sync.Mutex
+	traffic bpf.Traffic
 }
 
 // Open loads the programs. Where the host cannot run them, the error is a *bpf.UnavailableError.
@@ -99,7 +104,8 @@ func (m *Monitor) Remove(g *Group) error {
 	return g.close()
 }
 
-// ReadHost returns the cores that were busy since its last call, in any cgroup or none.
+// ReadHost returns the cores that the groups used since its last call, plus those that all else used
+// over a recent second.
 func (m *Monitor) ReadHost() (busy float64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

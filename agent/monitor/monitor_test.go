@@ -198,7 +198,7 @@ func TestAStoppedServerIsStalled(t *testing.T) {
 	must(t, err)
 
 	await(t, g, "the request", func(m *policy.Measurement, _ Summary) bool { return m.InFlight == 1 })
-	time.Sleep(max(100*time.Millisecond, 2*g.stallAfter()-shortestStall)) // longer only on a very slow machine
+	time.Sleep(max(100*time.Millisecond, 2*g.stallAfter(g.total())-shortestStall)) // longer only on a very slow machine
 	g.Read(new(policy.Measurement))
 	if summary := g.Summary(); summary.State != Stalled {
 		t.Errorf("one interval later the summary is %+v", summary)

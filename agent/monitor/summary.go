@@ -90,7 +90,7 @@ func Sum(groups []*Group) Total {
 		total.Services = append(total.Services, service)
 		worst = min(worst, slices.Index(worstFirst, service.State))
 		g.mu.Lock()
-		all.include(&g.total)
+		all.include(g.total())
 		g.mu.Unlock()
 	}
 	total.Summary = all.summary()
@@ -104,7 +104,7 @@ const busyCores = 0.05
 
 // silent reports whether no traffic of any kind was seen.
 func (s *Summary) silent() bool {
-	return s.Requests == 0 && s.InFlight == 0 && s.Packets == 0 && s.Unrecorded == 0 && s.AboveCeiling == 0
+	return s.Requests == 0 && s.InFlight == 0 && s.Packets == 0
 }
 
 // judge sets the state of a service that could be measured.
@@ -123,6 +123,8 @@ func (s *Summary) judge(target policy.Target, view visibility) {
 		s.State = Approximate
 	case s.Unrecorded > 0:
 		s.State = Incomplete
+	case s.AboveCeiling > 0 && s.Requests == 0 && s.InFlight == 0 && s.Packets == 0:
+		s.State, s.Reason = Unseen, "every request was above the ceiling"
 	case !s.silent() && target.Latency == 0 && target.MaxLoss == 0:
 		s.State = Serving
 	case !s.silent():

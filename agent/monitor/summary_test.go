@@ -55,7 +55,8 @@ func TestAnEventThatIsSometimesAbsentKeepsItsRatio(t *testing.T) {
 func TestOnlyAReplyEndsALastingStall(t *testing.T) {
 	var g Group
 	stuck := func(m *policy.Measurement, waiting bool, elapsed time.Duration) bool {
-		g.updateStuck(m, waiting, elapsed)
+		g.waiting = waiting
+		g.updateStuck(m, elapsed)
 		return g.stuck > 0
 	}
 	waiting, gone := policy.Measurement{InFlight: 1}, policy.Measurement{}
@@ -82,8 +83,8 @@ func TestASlowServiceIsNotStalled(t *testing.T) {
 		{300 * ms, ms, 500 * ms, false},
 		{time.Second, time.Second, time.Minute, true},
 	} {
-		g := Group{spec: Spec{Target: policy.Target{Percentile: 99, Latency: c.target}}, total: tally{stuck: c.stuck}}
-		g.total.latency.Add(c.usual)
+		g := Group{spec: Spec{Target: policy.Target{Percentile: 99, Latency: c.target}}, earlier: tally{stuck: c.stuck}}
+		g.earlier.latency.Add(c.usual)
 		if got := g.Total(); got.Stalled != c.want || (got.State == Stalled) != c.want {
 			t.Errorf("%+v gives %+v", c, got)
 		}

@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"time"
 
 	"tailor/internal/hist"
@@ -53,9 +54,23 @@ func (t *tally) add(m *policy.Measurement, elapsed time.Duration) {
 // include adds the tally of another service over the same time.
 func (t *tally) include(other *tally) {
 	t.elapsed, t.measured = max(t.elapsed, other.elapsed), max(t.measured, other.measured)
+	t.inFlight, t.overdue = t.inFlight+other.inFlight, t.overdue+other.overdue
+	t.addCounts(other)
+}
+
+// extend adds the tally of the same service over a later time.
+func (t *tally) extend(later *tally) {
+	if later.elapsed == 0 {
+		return
+	}
+	t.elapsed, t.measured = t.elapsed+later.elapsed, t.measured+later.measured
+	t.inFlight, t.overdue = later.inFlight, later.overdue
+	t.stuck, t.gap = max(t.stuck, later.stuck), cmp.Or(later.gap, t.gap)
+	t.addCounts(later)
+}
+
+func (t *tally) addCounts(other *tally) {
 	t.latency.Merge(&other.latency)
-	t.inFlight += other.inFlight
-	t.overdue += other.overdue
 	t.unrecorded += other.unrecorded
 	t.aboveCeiling += other.aboveCeiling
 	t.packets += other.packets
