@@ -13,6 +13,7 @@ import (
 	"tailor/agent/control"
 	"tailor/agent/journal"
 	"tailor/agent/monitor"
+	"tailor/internal/timerfd"
 )
 
 // loop owns everything that is measured or changed.
@@ -34,10 +35,10 @@ type loop struct {
 	endpoints  endpoints
 
 	// A tick is a step, or an equal part of one that is longer than a second.
-	ticker              *time.Ticker
-	tickEvery           time.Duration
-	ticksPerStep, ticks int
-	nextUpkeep          time.Time
+	timer                *timerfd.Timer
+	tickEvery            time.Duration
+	ticksPerStep, ticks  int
+	nextTick, nextUpkeep time.Time
 }
 
 // lapse is a loss of control. Attempts to regain it grow rarer, since each may enable and disable controllers.
@@ -61,7 +62,7 @@ type request struct {
 }
 
 func newLoop(a *agent, cfg *config.Config) (*loop, error) {
-	l := &loop{agent: a, units: units{mounts: a.mounts}, ticker: time.NewTicker(time.Second)}
+	l := &loop{agent: a, units: units{mounts: a.mounts}}
 	if err := l.adopt(cfg); err != nil {
 		return nil, err
 	}
@@ -82,6 +83,9 @@ func newLoop(a *agent, cfg *config.Config) (*loop, error) {
 	}
 	a.board.start()
 	l.pace()
+	if l.timer, err = timerfd.New(); err != nil {
+		return nil, errors.Join(err, measurer.Close())
+	}
 	if err = l.sync(); err == nil {
 		err = l.endpoints.openSocket(a)
 	}
@@ -118,23 +122,55 @@ func (l *loop) run(ctx context.Context) (err error) {
 		}
 		err = errors.Join(err, l.close())
 	}()
+	chores := make(chan func())
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	go l.relay(ctx, chores)
+	l.nextTick, l.nextUpkeep = time.Now().Add(l.tickEvery), time.Now().Add(time.Second)
+	for ctx.Err() == nil {
+		l.beats.Add(1)
+		if l.timer.SleepUntil(l.nextTick) == nil {
+			l.nextTick = following(l.nextTick, l.tickEvery)
+			l.tick()
+		} else if chore, ok := <-chores; ok {
+			chore()
+		}
+	}
+	return nil
+}
+
+// following returns when something is next due, which is never at once to make up for a delay.
+func following(due time.Time, every time.Duration) time.Time {
+	if now := time.Now(); now.Sub(due) > every/2 {
+		return now.Add(every)
+	}
+	return due.Add(every)
+}
+
+// relay wakes the loop for all that is not a tick. A select in the loop itself would need one of Go's
+// timers, which cost more than a step.
+func (l *loop) relay(ctx context.Context, chores chan<- func()) {
+	defer l.timer.Interrupt()
+	defer close(chores)
 	alarms := make(chan alarm, 64)
 	go forwardAlarms(l.host.monitor, alarms)
-	l.ticker.Reset(l.tickEvery)
-	l.nextUpkeep = time.Now().Add(time.Second)
 	for {
-		l.beats.Add(1)
+		var chore func()
 		select {
 		case <-ctx.Done():
-			return nil
-		case <-l.ticker.C:
-			l.tick()
+			return
 		case raised := <-alarms:
-			l.alarm(raised)
+			chore = func() { l.alarm(raised) }
 		case <-l.Reload:
-			l.reload()
+			chore = l.reload
 		case r := <-l.requests:
-			r.done <- l.setPaused(r.pause)
+			chore = func() { r.done <- l.setPaused(r.pause) }
+		}
+		l.timer.Interrupt()
+		select {
+		case <-ctx.Done():
+			return
+		case chores <- chore:
 		}
 	}
 }
@@ -152,7 +188,7 @@ func forwardAlarms(from *monitor.Monitor, to chan<- alarm) {
 	}
 }
 
-// pace sets the ticker for the controller's interval.
+// pace sets the ticks for the controller's interval.
 func (l *loop) pace() {
 	interval := time.Second
 	if l.controller != nil {
@@ -160,8 +196,7 @@ func (l *loop) pace() {
 	}
 	l.ticksPerStep = int((interval + time.Second - 1) / time.Second)
 	if every := interval / time.Duration(l.ticksPerStep); every != l.tickEvery {
-		l.tickEvery = every
-		l.ticker.Reset(every)
+		l.tickEvery, l.nextTick = every, time.Now().Add(every)
 	}
 }
 
@@ -185,23 +220,22 @@ func (l *loop) tick() {
 }
 
 func (l *loop) step() {
-	began := time.Now()
-	err := l.controller.Step()
+	took, err := urgently(time.Now(), l.controller.Step)
 	report := l.controller.Report()
 	if l.Record != nil && err == nil {
 		l.Record(l.config.Policy, l.controller)
 	}
 	l.mend(err)
-	l.board.countStep(report, time.Since(began))
+	l.board.countStep(report, took)
 }
 
 func (l *loop) alarm(a alarm) {
 	for i, s := range l.host.planned {
 		if s.measured == a.group {
-			err := l.controller.Alarm(i)
+			took, err := urgently(a.raised, func() error { return l.controller.Alarm(i) })
 			report := l.controller.Report()
 			l.mend(err)
-			l.board.countAlarm(report, time.Since(a.raised))
+			l.board.countAlarm(report, took)
 			return
 		}
 	}
@@ -294,7 +328,6 @@ func (l *loop) release() error {
 
 func (l *loop) close() error {
 	err := l.release()
-	l.ticker.Stop()
 	l.endpoints.close()
-	return err
+	return errors.Join(err, l.timer.Close())
 }

@@ -4,8 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"strconv"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -14,7 +16,7 @@ import (
 //
 // Every thread gets the greatest weight and the shortest slice, which from Linux 6.12 preempts others on
 // waking. A goroutine can wait on any thread of the runtime, so raising one would not do, and a
-// real-time class would let the runtime's spinning starve a service.
+// lasting real-time class would let the runtime's spinning starve a service.
 func RaisePriority() error {
 	attributes := unix.SchedAttr{Policy: unix.SCHED_NORMAL, Nice: -20, Runtime: uint64(100 * time.Microsecond)}
 	// New threads inherit from the one that makes them, so a second pass catches those made in the first.
@@ -31,4 +33,23 @@ func RaisePriority() error {
 		}
 	}
 	return nil
+}
+
+// urgently does brief work in the real-time class, where the host allows that, and returns how long
+// after a given time it was done. In the ordinary class, a step that outlasts its slice can lose the CPU
+// for a service's whole request, or until the next tick.
+func urgently(since time.Time, work func() error) (time.Duration, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if setClass(unix.SCHED_FIFO, 1) {
+		defer setClass(unix.SCHED_NORMAL, 0)
+	}
+	err := work()
+	return time.Since(since), err
+}
+
+// setClass keeps the thread's weight and slice, and does not wake the runtime's monitor thread.
+func setClass(class uintptr, priority int32) bool {
+	_, _, errno := unix.RawSyscall(unix.SYS_SCHED_SETSCHEDULER, 0, class, uintptr(unsafe.Pointer(&priority)))
+	return errno == 0
 }
