@@ -47,6 +47,9 @@ type part struct {
 
 var parts = []part{
 	{"agent", func(b *Bench, ctx context.Context) error { return b.agent(ctx, host{services: 1, threads: 64}) }},
+	{"learning", func(b *Bench, ctx context.Context) error {
+		return b.agent(ctx, host{services: 1, threads: 64, learn: true})
+	}},
 	{"writing", func(b *Bench, ctx context.Context) error { return b.writing(ctx, host{services: 1, threads: 64}) }},
 	{"1000-threads", func(b *Bench, ctx context.Context) error { return b.writing(ctx, host{services: 3, threads: 1000}) }},
 	{"16-services", func(b *Bench, ctx context.Context) error { return b.agent(ctx, host{services: 16, threads: 64}) }},
@@ -54,6 +57,7 @@ var parts = []part{
 	{"alarm", (*Bench).alarm},
 	{"cpuset", (*Bench).cpuset},
 	{"unwatched", (*Bench).unwatched},
+	{"placements", (*Bench).placements},
 	{"redis", func(b *Bench, ctx context.Context) error { return b.redis(ctx, startRedisBenchmark) }},
 	{"saturated", func(b *Bench, ctx context.Context) error { return b.redis(ctx, startPoller) }},
 }

@@ -31,7 +31,7 @@ func openBench(t testing.TB, tailor string, length time.Duration) (*Bench, map[s
 	}, figures
 }
 
-func requireFigures(t *testing.T, parts []string, positive ...string) {
+func requireFigures(t *testing.T, parts []string, positive ...string) map[string]Figure {
 	t.Helper()
 	testenv.Root(t)
 	bench, figures := openBench(t, testenv.Build(t, "tailor/cmd/tailor"), 100*time.Millisecond)
@@ -43,12 +43,16 @@ func requireFigures(t *testing.T, parts []string, positive ...string) {
 			t.Errorf("%s is %+v", name, f)
 		}
 	}
+	return figures
 }
 
 func TestPartsGiveFigures(t *testing.T) {
-	requireFigures(t, []string{"agent", "writing", "cpuset", "unwatched"},
+	figures := requireFigures(t, []string{"agent", "writing", "cpuset", "unwatched", "placements"},
 		"agent: step p50", "agent: resident", "agent: ready after", "writing: apply p50",
 		"cpuset: write with 1000 threads p50", "unwatched: pipe round trip on two CPUs")
+	if f := figures["placements: lost with the agent on its own CPU"]; f.Margin == nil || !(f.Mean < 100) {
+		t.Errorf("the loss beside the agent is %+v", f)
+	}
 }
 
 func TestRedisIsMeasuredBesideBpftrace(t *testing.T) {

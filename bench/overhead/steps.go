@@ -3,11 +3,12 @@ package overhead
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
-	"sync"
+	"os/exec"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -25,9 +26,9 @@ const requestCost = time.Millisecond
 
 // host is what an agent is given to look after: services, and a batch job that keeps every CPU busy.
 type host struct {
-	services, threads int // the threads are batch's, and all but one for each CPU are asleep
-	exclusive, guard  bool
-	load              func(context.Context, []rig.Server) error
+	services, threads       int // the threads are batch's, and all but one for each CPU are asleep
+	exclusive, guard, learn bool
+	load                    func(context.Context, []rig.Server) error
 }
 
 // agentRun is what one run of the agent cost.
@@ -51,7 +52,11 @@ func (b *Bench) agent(ctx context.Context, h host) error {
 		one = 1
 	}
 	b.reportSteps(run, 150*one, 1000*max(float64(h.services)/16, 1))
-	b.report("CPU", "% of a core", 0.3*one, 100*run.cores)
+	cpuBudget := 0.3
+	if h.learn {
+		cpuBudget = 0.5
+	}
+	b.report("CPU", "% of a core", cpuBudget*one, 100*run.cores)
 	b.report("resident", "MB", 30*one, float64(run.resident)/1e6)
 	b.report("ready after", "ms", 1000*one, micros(run.ready)/1000)
 	return nil
@@ -127,8 +132,8 @@ func (b *Bench) askInTurn(ctx context.Context, servers []rig.Server) error {
 	return nil
 }
 
-// setUp starts a host's services and batch job below parent, and returns the agent's config for them.
-func (b *Bench) setUp(ctx context.Context, parent rig.Group, h host) ([]rig.Server, rig.Object, error) {
+// startServices starts a host's services below parent, and returns the agent's config for them.
+func (b *Bench) startServices(ctx context.Context, parent rig.Group, h host) ([]rig.Server, rig.Object, error) {
 	isolation := config.Shared
 	if h.exclusive {
 		isolation = config.Exclusive
@@ -148,19 +153,24 @@ func (b *Bench) setUp(ctx context.Context, parent rig.Group, h host) ([]rig.Serv
 			"slo": rig.Object{"percentile": 99, "latency": (10 * requestCost).String()},
 		}
 	}
+	return servers, rig.Object{"services": services, "guard": h.guard, "learn": h.learn}, nil
+}
+
+// startBatch starts a host's batch job below parent, and adds it to the agent's config.
+func (b *Bench) startBatch(ctx context.Context, parent rig.Group, h host, settings rig.Object) error {
 	batch, err := parent.Child("batch")
 	if err != nil {
-		return nil, nil, err
+		return err
 	}
 	// It is in the idle class from the start, so that the agent's start-up is not timed against it.
 	if err := batch.MakeIdle(); err != nil {
-		return nil, nil, err
+		return err
 	}
 	if _, err := b.Rig.StartBatch(ctx, batch, "cpu", len(b.arena())); err != nil {
-		return nil, nil, err
+		return err
 	}
-	settings := rig.Object{"services": services, "batch": []rig.Object{{"cgroup": batch.Name}}, "guard": h.guard}
-	return servers, settings, b.fill(ctx, batch, h.threads)
+	settings["batch"] = []rig.Object{{"cgroup": batch.Name}}
+	return b.fill(ctx, batch, h.threads)
 }
 
 // arena leaves room in a batch job of 64 threads for one that is busy on each CPU.
@@ -172,7 +182,10 @@ func (b *Bench) runAgent(ctx context.Context, h host, args ...string) (run agent
 		return run, err
 	}
 	defer func() { err = errors.Join(err, parent.Remove()) }()
-	servers, settings, err := b.setUp(ctx, parent, h)
+	servers, settings, err := b.startServices(ctx, parent, h)
+	if err == nil {
+		err = b.startBatch(ctx, parent, h, settings)
+	}
 	if err != nil {
 		return run, err
 	}
@@ -180,39 +193,43 @@ func (b *Bench) runAgent(ctx context.Context, h host, args ...string) (run agent
 	if err != nil {
 		return run, err
 	}
-	// The agent says that it is ready as it would to systemd.
-	address := &net.UnixAddr{Name: "@" + parent.Name, Net: "unixgram"}
-	notices, err := net.ListenUnixgram("unixgram", address)
-	if err != nil {
-		return run, err
-	}
-	command.Env = append(command.Env, "NOTIFY_SOCKET="+address.Name)
-	var listening sync.WaitGroup
-	var ready time.Duration
-	began := time.Now()
-	listening.Go(func() {
-		for notice := make([]byte, 64); ; {
-			if _, err := notices.Read(notice); err != nil {
-				return
-			}
-			ready = cmp.Or(ready, time.Since(began))
-		}
-	})
 	var last []byte
-	agent, err := rig.Start("the agent", command, func(line []byte) error {
+	agent, ready, err := startAgent(ctx, command, func(line []byte) error {
 		last = append(last[:0], line...)
 		return nil
 	})
-	if err == nil {
-		if err = agent.Ready(); err == nil {
-			run.cores, run.resident, err = costDuring(command.Process.Pid, func() error { return h.load(ctx, servers) })
-		}
-		err = cmp.Or(errors.Join(err, agent.Stop()), json.Unmarshal(last, &run.Total))
+	if err != nil {
+		return run, err
 	}
-	notices.Close()
-	listening.Wait()
-	run.ready = ready
+	if run.ready, err = ready, agent.Ready(); err == nil {
+		run.cores, run.resident, err = costDuring(command.Process.Pid, func() error { return h.load(ctx, servers) })
+	}
+	err = cmp.Or(errors.Join(err, agent.Stop()), json.Unmarshal(last, &run.Total))
 	return run, err
+}
+
+// startAgent waits for an agent to say that it is ready, as it would to systemd, and returns how long that took.
+func startAgent(ctx context.Context, command *exec.Cmd, read func([]byte) error) (*rig.Process, time.Duration, error) {
+	address := &net.UnixAddr{Name: "@tailor-bench-" + rand.Text(), Net: "unixgram"}
+	notices, err := net.ListenUnixgram("unixgram", address)
+	if err != nil {
+		return nil, 0, err
+	}
+	defer notices.Close()
+	command.Env = append(command.Env, "NOTIFY_SOCKET="+address.Name)
+	began := time.Now()
+	agent, err := rig.Start("the agent", command, read)
+	if err != nil {
+		return nil, 0, err
+	}
+	go func() {
+		_ = agent.Wait() // Stop reports it
+		notices.Close()
+	}()
+	if _, err := notices.Read(make([]byte, 64)); err != nil {
+		return nil, 0, cmp.Or(ctx.Err(), agent.Stop(), errors.New("the agent ended before it was ready"))
+	}
+	return agent, time.Since(began), nil
 }
 
 // costDuring returns the cores that a process used while something was done, and its memory afterwards.
