@@ -315,15 +315,20 @@ func TestAMovedProcessIsChargedWhereItRan(t *testing.T) {
 	counters := openCounters(t, nil, true)
 	tracked := map[*cgroupfs.Scratch]*Counter{first: track(t, counters, first), second: track(t, counters, second)}
 	pid := startThreads(t, outside, 0, 2)
-	for _, group := range []*cgroupfs.Scratch{outside, first, second, outside} {
-		writeCgroupFile(t, filepath.Join(group.Dir(), "cgroup.procs"), strconv.Itoa(pid))
-		awaitCPU(t, group, 200*time.Millisecond)
-	}
-	for group, counter := range tracked {
-		if complaint := disagreement("CPU time", readUsage(counter).CPU, kernelCPU(t, group), 0.15); complaint != "" {
-			t.Error(complaint)
+	// The kernel reports a move once it is complete, which on a busy host can be well after it began.
+	pollUntil(t, func() (complaint string) {
+		before := map[*cgroupfs.Scratch]time.Duration{first: kernelCPU(t, first), second: kernelCPU(t, second)}
+		for _, group := range []*cgroupfs.Scratch{outside, first, second, outside} {
+			writeCgroupFile(t, filepath.Join(group.Dir(), "cgroup.procs"), strconv.Itoa(pid))
+			awaitCPU(t, group, 200*time.Millisecond)
 		}
-	}
+		for group, counter := range tracked {
+			got, want := readUsage(counter).CPU, kernelCPU(t, group)-before[group]
+			t.Logf("%v against %v", got, want)
+			complaint += disagreement("CPU time", got, want, 0.1)
+		}
+		return complaint
+	})
 }
 
 func TestThreadsWithoutRoomAreReportedAndTakenUpLater(t *testing.T) {
