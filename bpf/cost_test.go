@@ -73,6 +73,17 @@ func stayOn(b *testing.B, cpu int) {
 	}
 }
 
+func BenchmarkLoadSockets(b *testing.B) {
+	objects := &ownSockets(b).objects
+	for b.Loop() {
+		check(must(LoadSockets()).Close())
+	}
+	for name, program := range map[string]*ebpf.Program{"ingress": objects.TailorIngress, "egress": objects.TailorEgress} {
+		verified, _ := must(program.Info()).VerifiedInstructions()
+		b.ReportMetric(float64(verified), name+"-verified")
+	}
+}
+
 // BenchmarkProbe gives the time in the programs for one request, with the client on another CPU.
 func BenchmarkProbe(b *testing.B) {
 	for _, protocol := range []string{"opaque", "HTTP2"} {
@@ -141,7 +152,7 @@ func BenchmarkSamplingError(b *testing.B) {
 	// The kernel samples only once a read has shown it the rate, so this one has not.
 	want, got := &exact.update().Latency, &sampled.update().Latency
 	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(100*float64(sampled.events.Untimed)/float64(got.Count()), "untimed-%")
+	b.ReportMetric(100*float64(sampled.events.UntimedBegun)/float64(got.Count()), "untimed-%")
 	b.ReportMetric(100*(float64(got.Count())/float64(want.Count())-1), "count-error-%")
 	for _, p := range []float64{50, 99, 99.9} {
 		b.ReportMetric(float64(want.Percentile(p))/1e3, fmt.Sprintf("p%v-µs", p))

@@ -83,6 +83,25 @@ func TestCeilingLeavesOutLongPolls(t *testing.T) {
 	}
 }
 
+func TestNextLongPollOfAConnectionIsNeverInFlight(t *testing.T) {
+	server, meter := measuredServer(t, Options{Target: time.Millisecond, Ceiling: 10 * work})
+	client, service := server.connect()
+	warmUp(client, service)
+	// A reply from a thread that is short of CPU says nothing, which can take a few tries.
+	pollUntil(t, func() string {
+		exchange(client, service, 11*work)
+		client.tell(service, "poll")
+		defer service.tell(client, "event")
+		return unless(meter.update().InFlight == 0, "a second poll is in flight")
+	})
+	pollUntil(t, func() string {
+		exchange(client, service, 0)
+		client.tell(service, "request")
+		defer service.tell(client, "reply")
+		return unless(meter.update().InFlight == 1, "a request is hidden though the last was quick")
+	})
+}
+
 func TestPortsChooseWhatIsMeasured(t *testing.T) {
 	t.Parallel()
 	group := testenv.Scratch(t)

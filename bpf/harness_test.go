@@ -236,11 +236,23 @@ func (m *meter) update() *Traffic {
 	m.total.InFlight, m.total.Overdue = fresh.InFlight, fresh.Overdue
 	m.total.Approximate = m.total.Approximate || fresh.Approximate
 	m.total.Overloaded = m.total.Overloaded || fresh.Overloaded
+	m.total.Sampled = m.total.Sampled || fresh.Sampled
 	m.total.AboveCeiling += fresh.AboveCeiling
 	m.total.Unrecorded += fresh.Unrecorded
 	m.total.Packets += fresh.Packets
 	m.total.Drops += fresh.Drops
 	return &m.total
+}
+
+// recorded is the kernel's own count of requests, with every correction made.
+func (m *meter) recorded() int {
+	var sum int32
+	for i := range m.shards {
+		for _, n := range &m.shards[i].Buckets {
+			sum += int32(n)
+		}
+	}
+	return int(sum)
 }
 
 // await waits for exactly so many requests to be answered, in flight and overdue.

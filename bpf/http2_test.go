@@ -119,6 +119,45 @@ func TestLongLivedStreamsAreNotRequests(t *testing.T) {
 	meter.await(0, 0, 0)
 }
 
+func windowUpdate(stream uint32, increment int) string {
+	return frame(http2.FrameWindowUpdate, 0, stream, 4)[:9] + lengthOf(increment)
+}
+
+func TestShutHTTP2WindowIsNotChargedToTheService(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	const firstWindow = 65535
+	for name, c := range map[string]struct {
+		sent    int
+		update  string
+		charged bool
+	}{
+		"the stream's window":     {1000, windowUpdate(1, 1000), false},
+		"the connection's window": {firstWindow, windowUpdate(0, 1000), false},
+		"a window with room":      {firstWindow - 1, windowUpdate(0, 1000), true},
+		"another stream's window": {1000, windowUpdate(3, 1000), true},
+	} {
+		t.Log(name)
+		client, service := connectHTTP2(server)
+		start := time.Now()
+		client.tell(service, grpcCall(1))
+		time.Sleep(work)
+		first := headers(1) + frame(http2.FrameData, 0, 1, c.sent-1) + frame(http2.FrameData, 0, 1, 1)
+		go service.say(first)
+		client.hear(first)
+		paused := time.Now()
+		time.Sleep(3 * work)
+		pause := time.Since(paused)
+		client.tell(service, c.update)
+		time.Sleep(work)
+		service.tell(client, message(1)+lastHeaders(1))
+		if c.charged {
+			meter.expectOne(2*work+pause, time.Since(start))
+		} else {
+			meter.expectOne(2*work, time.Since(start)-pause)
+		}
+	}
+}
+
 func TestCancelledStreamsLeaveNothingInFlight(t *testing.T) {
 	server, meter := measuredServer(t, Options{Target: time.Millisecond})
 	client, service := connectHTTP2(server)

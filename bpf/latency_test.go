@@ -175,6 +175,35 @@ func TestReplyOfAnyProtocolMayPauseBriefly(t *testing.T) {
 	})
 }
 
+func TestReplyThatFilledABufferMayPauseForLong(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	client, service := server.connect()
+	start := time.Now()
+	client.tell(service, "request")
+	service.tell(client, strings.Repeat("r", 8192))
+	time.Sleep(10 * work)
+	service.tell(client, "the rest")
+	if meter.update().Approximate {
+		t.Error("it is approximate")
+	}
+	meter.expectOne(10*work, time.Since(start))
+}
+
+func TestWhatMayBeAPushIsMarked(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	for late, want := range map[string]bool{"news, or the rest": true, "A\x00\x00\x00\x0ePIDSchan\x00\x00": false} {
+		for _, pause := range []time.Duration{work, 10 * work} {
+			client, service := server.connect()
+			time.Sleep(2*exchange(client, service, 0) + pause)
+			service.tell(client, late)
+			if got := meter.update().Approximate; got != want {
+				t.Errorf("%q after %v: approximate is %v", late, pause, got)
+			}
+			meter.total = Traffic{}
+		}
+	}
+}
+
 func TestRepliesReadInMidCourseAreNotCountedTwice(t *testing.T) {
 	server, meter := measuredServer(t, Options{})
 	client, service := server.connect()

@@ -94,32 +94,6 @@ func TestBacklogInsideAnEagerServerIsApproximate(t *testing.T) {
 	}
 }
 
-func TestRequestsThatShareAPacketAreApproximate(t *testing.T) {
-	server, meter := measuredServer(t, Options{})
-	const get, set = "*2\r\n$3\r\nGET\r\n$1\r\nk\r\n", "*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$1\r\nv\r\n"
-	const page = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
-	for packet, want := range map[string]bool{
-		get: false, get + set: true, page: false, page + page: true,
-		"*2\r\n$4\r\nKEYS\r\n$9\r\n*sessions\r\n": false, "*5\r\n$4\r\nXADD\r\n$1\r\ns\r\n$1\r\n*\r\n$1\r\nk\r\n$1\r\nv\r\n": false,
-		"get key\r\n": false, "get key\r\nget other\r\n": true, strings.Repeat("PING\r\n", 16): true,
-		"\x00\x00\x00\x00\n\x00\x00\x00\x00\x00\x00\x00\x00": false,
-	} {
-		client, service := server.connect()
-		client.tell(service, get+get) // a login
-		service.tell(client, "reply")
-		for round := range 2 { // the second is past a connection's first packets
-			for range 20 {
-				client.tell(service, packet)
-				service.tell(client, "reply")
-			}
-			if got := meter.update().Approximate; got != want {
-				t.Errorf("%q, round %d: approximate is %v", packet, round, got)
-			}
-			meter.total = Traffic{}
-		}
-	}
-}
-
 func TestBacklogBehindAShutWindowIsOverload(t *testing.T) {
 	server, meter := measuredServer(t, Options{})
 	server.setOption(unix.SOL_SOCKET, unix.SO_RCVBUF, 8<<10)

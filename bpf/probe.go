@@ -32,6 +32,7 @@ type Options struct {
 	// Percentile is the share of requests, such as 99, that should meet Target. Zero means no alarm.
 	Percentile float64
 	// Ceiling leaves out requests that take longer, such as long polls. The default is 2 minutes.
+	// If it is set, a request is also not in flight once later ones have been answered on time.
 	Ceiling time.Duration
 	// Ports are the only local ports to measure, if there are any; IgnorePorts are left out.
 	Ports, IgnorePorts []uint16
@@ -57,7 +58,7 @@ func (o Options) settings() socketsSettings {
 	// within nine years of uptime.
 	fine := max(bits.Len64(target)-3, 18)
 	coarse := max(bits.Len64(ceiling/uint64(coarseCells-2)), fine)
-	settings := socketsSettings{Target: target, Ceiling: ceiling, FineShift: uint16(fine), CoarseShift: uint16(coarse)}
+	settings := socketsSettings{Target: target, Ceiling: ceiling, FineShift: uint8(fine), CoarseShift: uint8(coarse)}
 	if o.Percentile > 0 {
 		settings.LateAllowed = minLateAllowed
 	}
@@ -133,6 +134,7 @@ func (s *Sockets) newProbe(cgroup uint64, options Options) (*Probe, error) {
 		sockets: s, id: s.lastID, cgroup: cgroup,
 		reader: newReader(shards, settings, options.Percentile, time.Since(s.boot)),
 	}
+	s.probes[slot].expectsPolls = options.Ceiling > 0
 	return s.probes[slot], nil
 }
 

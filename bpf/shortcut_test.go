@@ -30,14 +30,8 @@ func TestShortcutChangesNoResult(t *testing.T) {
 	server := listenIn(t, group, unix.AF_INET, 16)
 	// A whole read could turn sampling on.
 	state := func(m *meter) [2]int {
-		var answered int32
-		for i := range m.shards {
-			for _, n := range &m.shards[i].Buckets {
-				answered += int32(n)
-			}
-		}
 		m.readInFlight(time.Since(m.sockets.boot))
-		return [2]int{int(answered), m.inFlight}
+		return [2]int{m.recorded(), m.inFlight}
 	}
 	rapid.Check(t, func(t *rapid.T) {
 		client, service := server.connect()
@@ -97,54 +91,5 @@ func TestBothDirectionsAtOnceLeaveNothingInFlight(t *testing.T) {
 	}
 	if got := meter.update().InFlight; got != 0 {
 		t.Errorf("%d requests are in flight", got)
-	}
-}
-
-func TestSamplingCountsEveryRequest(t *testing.T) {
-	t.Parallel()
-	group := testenv.Scratch(t)
-	// Another test's attachment to the shared programs would cut a rest short.
-	meter := measureWith(t, ownSockets(t), group, Options{Target: time.Hour, Ceiling: 2 * time.Hour})
-	server := listenIn(t, group, unix.AF_INET, 16)
-	if !hasAtomicExchange() {
-		testenv.Unavailable(t, "sampling needs atomic exchange in BPF")
-	}
-	client, service := server.connect()
-	const requests, pace = 400, 200 * time.Microsecond
-	var slowest time.Duration
-	run := func(rate float64) (traffic Traffic) {
-		meter.adapt(rate)
-		for range requests {
-			slowest = max(slowest, exchange(client, service, pace))
-		}
-		meter.Read(&traffic)
-		if low, high := traffic.Latency.Percentile(0), traffic.Latency.Percentile(100); traffic.Latency.Count() != requests ||
-			traffic.InFlight != 0 || low < pace*9/10 || high > slowest*11/10 {
-			t.Errorf("at %v a second: %d requests of %v to %v, and %d in flight", rate, traffic.Latency.Count(), low, high, traffic.InFlight)
-		}
-		return traffic
-	}
-	if run(samplingRate).Sampled {
-		t.Error("a service within the rate is sampled")
-	}
-	if !run(2 * lightShare / pace.Seconds()).Sampled {
-		t.Error("a light connection of a busy service is not sampled")
-	}
-	if run(0).Sampled {
-		t.Error("sampling outlasts the load")
-	}
-
-	// The request that is timed stands for those that were not.
-	seen := map[int]int{}
-	for range requests {
-		meter.adapt(2 * lightShare / pace.Seconds())
-		client.tell(service, "request")
-		time.Sleep(pace)
-		meter.readInFlight(time.Since(meter.sockets.boot))
-		seen[meter.inFlight]++
-		service.tell(client, "reply")
-	}
-	if seen[samplingPeriod] < requests/samplingPeriod/2 || seen[0] < requests/2 {
-		t.Errorf("how often so many were in flight: %v", seen)
 	}
 }

@@ -29,13 +29,14 @@ type socketsAttachment struct {
 
 type socketsEvents struct {
 	_            structs.HostLayout
-	Overlapped   uint64
-	Overloaded   uint64
+	Doubtful     uint32
+	Overloaded   uint32
 	Unrecorded   uint64
 	AboveCeiling uint64
 	Packets      uint64
 	Drops        uint64
-	Untimed      uint64
+	UntimedBegun uint64
+	UntimedEnded uint64
 }
 
 type socketsSettings struct {
@@ -45,8 +46,9 @@ type socketsSettings struct {
 	Id          uint32
 	LateAllowed uint32
 	LightGap    uint32
-	FineShift   uint16
-	CoarseShift uint16
+	Period      uint16
+	FineShift   uint8
+	CoarseShift uint8
 }
 
 type socketsShard struct {
@@ -70,6 +72,7 @@ const (
 	socketsMapAlarms         = "alarms"
 	socketsMapAttachments    = "attachments"
 	socketsMapOpenings       = "openings"
+	socketsMapRests          = "rests"
 	socketsMapShardLocks     = "shard_locks"
 	socketsMapShards         = "shards"
 	socketsMapSocketStates   = "socket_states"
@@ -135,6 +138,7 @@ type socketsMapSpecs struct {
 	Alarms       *ebpf.MapSpec `ebpf:"alarms"`
 	Attachments  *ebpf.MapSpec `ebpf:"attachments"`
 	Openings     *ebpf.MapSpec `ebpf:"openings"`
+	Rests        *ebpf.MapSpec `ebpf:"rests"`
 	ShardLocks   *ebpf.MapSpec `ebpf:"shard_locks"`
 	Shards       *ebpf.MapSpec `ebpf:"shards"`
 	SocketStates *ebpf.MapSpec `ebpf:"socket_states"`
@@ -174,6 +178,7 @@ type socketsMaps struct {
 	Alarms       *ebpf.Map `ebpf:"alarms"`
 	Attachments  *ebpf.Map `ebpf:"attachments"`
 	Openings     *ebpf.Map `ebpf:"openings"`
+	Rests        *ebpf.Map `ebpf:"rests"`
 	ShardLocks   *ebpf.Map `ebpf:"shard_locks"`
 	Shards       *ebpf.Map `ebpf:"shards"`
 	SocketStates *ebpf.Map `ebpf:"socket_states"`
@@ -185,6 +190,7 @@ func (m *socketsMaps) Close() error {
 		m.Alarms,
 		m.Attachments,
 		m.Openings,
+		m.Rests,
 		m.ShardLocks,
 		m.Shards,
 		m.SocketStates,

@@ -89,6 +89,58 @@ func TestControlFramesWithinTLSAreNotRequests(t *testing.T) {
 	}
 }
 
+func TestEarlyHeadersWithinTLSAreTimedOrMarked(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	for _, c := range []struct {
+		offered      []string
+		http2, timed bool
+	}{
+		{[]string{"http/1.1"}, false, true},
+		{[]string{"h2", "http/1.1"}, false, true},
+		{[]string{"h2", "http/1.1"}, true, false},
+		{nil, false, false},
+	} {
+		client, service := server.connect()
+		client, service = secure(client, service, &tls.Config{NextProtos: c.offered})
+		if c.http2 {
+			client.tell(service, http2.ClientPreface)
+		}
+		request, part := strings.Repeat("q", 100), strings.Repeat("r", 100)
+		for range 2 { // what follows a handshake is always timed to its end
+			meter.update()
+			meter.total = Traffic{}
+			start := time.Now()
+			client.tell(service, request)
+			service.tell(client, part)
+			head := time.Since(start)
+			pause := 150*time.Millisecond + 2*head
+			time.Sleep(pause)
+			service.tell(client, part)
+			total := meter.update()
+			timed := total.Latency.Percentile(50) > pause*9/10
+			if !timed && (c.timed || !total.Approximate) || c.timed && total.Approximate {
+				t.Errorf("%+v: a reply of %v is timed as %v, and approximate is %v", c, pause, total.Latency.Percentile(50), total.Approximate)
+			}
+		}
+	}
+}
+
+func TestSlowReaderOfHTTP2WithinTLSIsNotCharged(t *testing.T) {
+	server, meter := measuredServer(t, Options{})
+	client, service := server.connect()
+	start := time.Now()
+	client, service = secure(client, service, &tls.Config{NextProtos: []string{"h2"}})
+	client.tell(service, http2.ClientPreface)
+	client.tell(service, grpcCall(1))
+	service.tell(client, headers(1)+message(1))
+	paused := time.Now()
+	time.Sleep(2 * work)
+	pause := time.Since(paused)
+	client.tell(service, windowUpdate(1, 30))
+	service.tell(client, message(1)+lastHeaders(1))
+	meter.expectOne(0, time.Since(start)-pause)
+}
+
 func TestSmallRequestsWithinTLSAreCounted(t *testing.T) {
 	server, meter := measuredServer(t, Options{})
 	client, service := server.connect()

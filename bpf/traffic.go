@@ -13,14 +13,14 @@ type Traffic struct {
 	Latency  hist.Histogram // of the requests that were answered
 	InFlight int            // requests that have arrived and are unanswered, at the time of the read
 	Overdue  int            // those of InFlight that are older than the target
-	// Approximate means that over 1% of requests overlapped on their connection or shared a packet, so
-	// that they could not be timed one by one and Latency may be too low.
+	// Approximate means that over 1% of requests overlapped on their connection, shared a packet, or had
+	// a reply whose end could not be told from a push, so that Latency may be too low.
 	Approximate bool
 	// Overloaded means that, within the last second, an accept queue was full or a backlog of requests
 	// shut a receive window. Clients are queueing out of sight, so Latency is a lower bound.
 	Overloaded bool
-	// Sampled means that the service was so busy that some connections had one request in eight timed.
-	// Latency still counts every request; its shape, InFlight and Overdue are estimates.
+	// Sampled means that the service was so busy that some connections had only some requests timed.
+	// Latency and InFlight still count every request; the percentiles and Overdue are estimates.
 	Sampled bool
 
 	AboveCeiling uint64 // requests left out of Latency because of Options.Ceiling
@@ -30,20 +30,18 @@ type Traffic struct {
 }
 
 const (
-	octaveSize  = 1 << hist.SubBits
-	octaves     = hist.Buckets / octaveSize
-	coarseCells = len(socketsShard{}.Coarse)
-	tickBits    = 40
-	tickMask    = 1<<tickBits - 1
+	octaveSize = 1 << hist.SubBits
+	octaves    = hist.Buckets / octaveSize
 
 	// alarmWindow is the span over which the kernel counts late requests against the allowance.
 	alarmWindow    = 100 * time.Millisecond
 	minLateAllowed = 2
-	// Above samplingRate requests a second, the kernel times one request in samplingPeriod on each
-	// connection that carries less than 1/lightShare of them.
-	samplingRate   = 20_000
-	samplingPeriod = 8
-	lightShare     = 32
+	// Above samplingRate requests a second, the kernel times about timedRate of them, or one in
+	// longestPeriod, on each connection that carries less than 1/lightShare.
+	samplingRate  = 20_000
+	timedRate     = 2500
+	longestPeriod = 32
+	lightShare    = 32
 	// overloadMemory bridges the silence while refused clients wait to try again.
 	overloadMemory = time.Second
 	debtMemory     = 5 * time.Second
@@ -58,7 +56,7 @@ type reader struct {
 	events    socketsEvents
 
 	lastRead, overloadedUntil, forgiveAt time.Duration
-	inFlight, overdue                    int
+	flight
 	// The kernel records a reply when it starts, and moves it to a later bucket as it goes on. One that
 	// moves after it has been reported is a debt, which the next request of that octave pays off.
 	debts [octaves]int32
@@ -81,9 +79,12 @@ func newReader(shards []socketsShard, settings socketsSettings, percentile float
 
 func (r *reader) read(traffic *Traffic, now time.Duration) {
 	r.readLatency(&traffic.Latency, now)
-	r.readInFlight(now)
-	traffic.InFlight, traffic.Overdue = r.inFlight, r.overdue
 	r.readEvents(traffic, now)
+	r.readInFlight(now)
+	if r.expectsPolls {
+		r.parkOvertaken(traffic, now)
+	}
+	traffic.InFlight, traffic.Overdue = r.inFlight, r.overdue
 	// A very short interval says little of the rate.
 	if elapsed := now - r.lastRead; elapsed >= alarmWindow/10 {
 		r.adapt(float64(traffic.Latency.Count()) / elapsed.Seconds())
@@ -95,11 +96,13 @@ func (r *reader) read(traffic *Traffic, now time.Duration) {
 func (r *reader) adapt(rate float64) {
 	lightGap, allowed := uint32(0), uint32(minLateAllowed)
 	if rate > samplingRate {
-		lightGap, allowed = uint32(lightShare*float64(time.Second)/rate), minLateAllowed*samplingPeriod
+		r.settings.Period = uint16(min(rate/timedRate, longestPeriod)) &^ 1
+		lightGap, allowed = uint32(lightShare*float64(time.Second)/rate), minLateAllowed*uint32(r.settings.Period)
 	}
 	if lightGap != r.settings.LightGap {
 		r.settings.LightGap = lightGap
 		for i := range r.shards {
+			r.shards[i].Settings.Period = r.settings.Period
 			atomic.StoreUint32(&r.shards[i].Settings.LightGap, lightGap)
 		}
 	}
@@ -170,59 +173,15 @@ func (r *reader) settle(changes *[octaveSize]int32, debt *int32, now time.Durati
 	}
 }
 
-// readInFlight keeps the last figures if a shard never holds still.
-func (r *reader) readInFlight(now time.Duration) {
-	var young, old uint64
-	for i := range r.shards {
-		shardYoung, shardOld, ok := r.sumCells(&r.shards[i], uint64(now))
-		if !ok {
-			return
-		}
-		young, old = young+shardYoung, old+shardOld
-	}
-	r.overdue = max(int(int64(old)>>tickBits), 0)
-	r.inFlight = r.overdue + max(int(int64(young)>>tickBits), 0)
-}
-
-// sumCells leaves counts in the high bits, where they wrap as they do in the kernel.
-func (r *reader) sumCells(shard *socketsShard, now uint64) (young, old uint64, ok bool) {
-	fineShift, coarseShift := r.settings.FineShift%64, r.settings.CoarseShift%64
-	firstYoung := (now - min(now, r.settings.Target)) >> fineShift
-	firstCoarse := (now - min(now, r.settings.Ceiling)) >> coarseShift
-	firstFine := firstCoarse << coarseShift >> fineShift
-	for range 16 {
-		version := atomic.LoadUint32(&shard.Version)
-		young, old = 0, 0
-		for i := range shard.Fine {
-			switch cell := atomic.LoadUint64(&shard.Fine[i]); {
-			case cell&tickMask < firstFine:
-			case cell&tickMask < firstYoung:
-				old += cell &^ tickMask
-			default:
-				young += cell &^ tickMask
-			}
-		}
-		for i := range shard.Coarse {
-			if cell := atomic.LoadUint64(&shard.Coarse[i]); cell&tickMask >= firstCoarse {
-				old += cell &^ tickMask
-			}
-		}
-		if version%2 == 0 && version == atomic.LoadUint32(&shard.Version) {
-			return young, old, true
-		}
-	}
-	return 0, 0, false
-}
-
 func (r *reader) readEvents(traffic *Traffic, now time.Duration) {
 	var sum socketsEvents
 	for i := range r.shards {
 		events := &r.shards[i].Events
-		sum.Overlapped += atomic.LoadUint64(&events.Overlapped)
-		sum.Overloaded += atomic.LoadUint64(&events.Overloaded)
+		sum.Doubtful += atomic.LoadUint32(&events.Doubtful)
+		sum.Overloaded += atomic.LoadUint32(&events.Overloaded)
 		sum.Unrecorded += atomic.LoadUint64(&events.Unrecorded)
 		sum.AboveCeiling += atomic.LoadUint64(&events.AboveCeiling)
-		sum.Untimed += atomic.LoadUint64(&events.Untimed)
+		sum.UntimedBegun += atomic.LoadUint64(&events.UntimedBegun)
 		sum.Drops += atomic.LoadUint64(&events.Drops)
 		sum.Packets += atomic.LoadUint64(&events.Packets)
 	}
@@ -234,8 +193,8 @@ func (r *reader) readEvents(traffic *Traffic, now time.Duration) {
 		r.overloadedUntil = now + overloadMemory
 	}
 	traffic.Overloaded = now < r.overloadedUntil
-	traffic.Approximate = (sum.Overlapped-r.events.Overlapped)*100 > traffic.Latency.Count()
-	traffic.Sampled = sum.Untimed != r.events.Untimed
+	traffic.Approximate = uint64(sum.Doubtful-r.events.Doubtful)*100 > traffic.Latency.Count()
+	traffic.Sampled = sum.UntimedBegun != r.events.UntimedBegun
 	traffic.Unrecorded = sum.Unrecorded - r.events.Unrecorded
 	traffic.AboveCeiling = sum.AboveCeiling - r.events.AboveCeiling
 	traffic.Packets = sum.Packets - r.events.Packets

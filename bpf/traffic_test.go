@@ -107,6 +107,42 @@ func TestRequestsInFlightAgeAndExpire(t *testing.T) {
 	})
 }
 
+func TestOvertakenLongPollsAreParkedAndAStallIsNot(t *testing.T) {
+	kernel := openArithmetic(t)
+	const interval, target, stuck = 100 * time.Millisecond, 5 * time.Millisecond, 3
+	rapid.Check(t, func(t *rapid.T) {
+		now := time.Hour + time.Duration(rapid.Int64Range(0, int64(time.Minute)).Draw(t, "uptime"))
+		ceiling := time.Duration(rapid.Int64Range(int64(time.Second), int64(30*time.Second)).Draw(t, "ceiling"))
+		reader := newReader(kernel.shards, Options{Target: target, Ceiling: ceiling}.settings(), 0, now)
+		reader.expectsPolls = true
+		var traffic Traffic
+		pass := func(arrivals, onTime, aboveCeiling int32) {
+			kernel.apply(now+interval/2, 0, arrivals)
+			kernel.apply(target/2, onTime, 0)
+			kernel.apply(2*ceiling, aboveCeiling, 0)
+			now += interval
+			reader.read(&traffic, now)
+		}
+		for _, polls := range rapid.SliceOfN(rapid.Int32Range(0, 50), 1, 40).Draw(t, "polls") {
+			if pass(polls, 1, 0); traffic.Overdue != 0 || traffic.InFlight != int(polls) {
+				t.Fatalf("%d new polls show as %d in flight and %d overdue", polls, traffic.InFlight, traffic.Overdue)
+			}
+		}
+		pass(0, 1, 0)
+		if pass(0, 0, 0); traffic.InFlight != 0 {
+			t.Fatalf("%d polls are in flight in a quiet interval", traffic.InFlight)
+		}
+		pass(stuck, 1, 0)
+		for age := 2 * interval; age < ceiling; age += interval {
+			// A few quick replies among many beyond the ceiling are no sign of health.
+			quick := int32(age / interval % 2)
+			if pass(0, quick, 9*quick); traffic.Overdue != stuck {
+				t.Fatalf("%v into a stall %d are overdue, want %d", age, traffic.Overdue, stuck)
+			}
+		}
+	})
+}
+
 func TestEarlyFigureIsPaidOffOnlyWithinItsOctave(t *testing.T) {
 	kernel := openArithmetic(t)
 	reader := newReader(kernel.shards, Options{}.settings(), 0, 0)

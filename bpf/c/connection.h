@@ -1,6 +1,7 @@
 // The state of a socket, and what both of its directions do to it.
 #pragma once
 
+#include "batch.h"
 #include "protocol.h"
 #include "queue.h"
 #include "sampling.h"
@@ -24,31 +25,36 @@ struct connection {
 	bool unfinished; // the client's last packet was not the end of a write
 	bool client_closing; // it has sent a FIN, or what may be a TLS alert
 	bool resting;
-	bool rested; // so the next request stands for SAMPLING_PERIOD of them
-	__u8 sole_weight;
+	bool polling; // its last request was above the ceiling, so the next is not shown in flight
+	__u8 batch_looks; // packets until it is no longer searched for batches
 	struct queue queue;
 
 	bool pipelined;
-	bool offered_http2; // in its TLS handshake
+	__u8 offered; // the protocol, in its TLS handshake
+	bool sent_control; // so what is within TLS is HTTP/2
 	bool sent_more_than_control;
 	bool pushes; // the server has spoken unasked
 	__u64 connect_wait;
 	__u64 connected_at;
+
+	__u8 replies_seen; // up to PACKETS_TO_IDENTIFY
+	__u8 replies; // wraps
+	bool replying; // reply has been recorded, and may yet grow
+	bool may_be_tickets;
+	bool may_be_alert;
 	union {
-		struct handshake handshake;
+		struct {
+			struct reply reply;
+			struct sampling sampling;
+			__u32 reply_seq;
+			struct handshake handshake;
+		};
 		struct http2 http2;
 		struct {
 			struct sock *sock;
 			__u32 drops;
 		} datagrams;
 	};
-
-	__u8 replies_seen; // up to PACKETS_TO_IDENTIFY
-	bool replying; // reply has been recorded, and may yet grow
-	bool may_be_tickets;
-	bool may_be_alert;
-	struct reply reply;
-	struct sampling sampling;
 };
 
 struct socket_state {
@@ -58,6 +64,9 @@ struct socket_state {
 	__u32 generation; // in which the owner was last confirmed
 	struct connection connection;
 };
+
+// The kernel adds up to 80 bytes, and rounds up to a power of two.
+_Static_assert(sizeof(struct socket_state) <= 512 - 80, "each socket would take a kilobyte");
 
 // drop_requests removes requests without timing them: all, or those that were superseded.
 static __noinline void drop_requests(struct socket_state *state, struct shard *shard, bool all, __u32 read)
@@ -99,16 +108,43 @@ static __always_inline void begin_request(struct socket_state *state, struct sha
 		track(shard, tracked_at, tracked);
 }
 
-// weigh returns how many requests in flight the one that is arriving stands for.
-static __always_inline __u8 weigh(const struct connection *connection, const struct shard *shard)
+// continues_timed_reply reports whether a packet of a resting connection leaves before any new request.
+static __always_inline bool continues_timed_reply(const struct packet *packet)
 {
-	return connection->rested && shard->settings.light_gap ? SAMPLING_PERIOD : 1;
+	struct rest *rest = find_rest(packet);
+	return rest && !(packet->flags & (TCP_FIN | TCP_RST)) && packet->ack == rest->replies.ack &&
+	       rest->requests.count == rest->requests.first;
+}
+
+// end_rest goes back to timing. A request that is still unanswered stays in flight, and is timed from now.
+static __noinline void end_rest(struct socket_state *state, const struct packet *packet)
+{
+	struct connection *connection = &state->connection;
+	struct rest *rest = find_rest(packet);
+	__u64 began = connection->sampling.rest_began;
+	if (!use_shortcut || !rest)
+		return;
+	connection->resting = false;
+	connection->replying = false;
+	if (!__sync_bool_compare_and_swap(&rest->began, began, began + 1))
+		return;
+	rest->requests.ports = rest->replies.ports = 0;
+	// Whatever cuts rests short would be timed more often than its share.
+	if (rest->requests.count - rest->requests.first != rest->requests.length)
+		connection->sampling.light = false;
+	__u32 answered = rest->replies.ack;
+	connection->received = rest->requests.next;
+	bool unanswered = release(rest);
+	__sync_lock_test_and_set(&rest->began, 0);
+	struct shard *shard = find_shard(state->owner);
+	if (unanswered && shard)
+		begin_request(state, shard, answered, connection->received, bpf_ktime_get_ns(), true);
 }
 
 // is_control reports whether a TLS packet holds only HTTP/2 frames that are no request or reply.
 static __always_inline bool is_control(const struct connection *connection, const struct packet *packet)
 {
-	if (!connection->offered_http2)
+	if (connection->offered != HTTP2)
 		return false;
 	__u32 size = payload_size(packet) - connection->handshake.overhead;
 	return is_among(size, CONTROL_SIZES) || (packet->inbound && !connection->sent_more_than_control && is_opening(size));

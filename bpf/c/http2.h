@@ -9,6 +9,7 @@
 #define PREFACE 24
 #define MAX_FRAMES 2048 // in one packet
 #define RECENT_STREAMS 256
+#define FIRST_WINDOW 65535
 #define HTTP_STREAM_PATIENCE (1000 * MILLISECOND)
 
 enum { DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, LAST_FRAME_TYPE = 0x10 };
@@ -29,6 +30,15 @@ struct framing {
 	__u8 header[FRAME_HEADER];
 };
 
+// The client's flow control over a whole connection.
+struct window {
+	__u64 last_data;
+	__u64 shut_for; // until it last opened
+	__u32 granted;
+	__u32 used;
+	bool known; // only if the connection was seen from its start
+};
+
 struct http2 {
 	__u64 id;
 	__u32 first_stream;
@@ -36,6 +46,7 @@ struct http2 {
 	__s32 open_streams;
 	struct framing from_client;
 	struct framing from_server;
+	struct window window;
 };
 
 struct stream_key {
@@ -46,7 +57,9 @@ struct stream_key {
 
 struct stream {
 	__u64 start;
+	__u64 shut_for; // the connection's, at the last part
 	struct reply reply; // last_part is 0 while the request is in flight
+	bool has_data;
 };
 
 struct {
@@ -109,8 +122,16 @@ __noinline int starts_with_frames(struct __sk_buff *skb, const struct packet *pa
 static __always_inline void begin_http2(struct __sk_buff *skb, const struct packet *packet, struct http2 *http2)
 {
 	*http2 = (struct http2){.id = packet->now << 16 | packet->client_port};
-	if (starts_with(first_bytes(skb, packet), "PRI * HT"))
-		http2->from_client = (struct framing){.next = packet->seq + PREFACE, .found = true};
+	if (!starts_with(first_bytes(skb, packet), "PRI * HT"))
+		return;
+	http2->from_client = (struct framing){.next = packet->seq + PREFACE, .found = true};
+	http2->window = (struct window){.granted = FIRST_WINDOW, .known = true};
+}
+
+// time_shut is how long the window has been shut, in all.
+static __always_inline __u64 time_shut(const struct window *window, __u64 now)
+{
+	return window->shut_for + (window->known && window->used == window->granted ? elapsed(window->last_data, now) : 0);
 }
 
 static __always_inline struct stream_key key_of(const struct shard *shard, const struct http2 *http2, __u32 stream)
@@ -180,6 +201,11 @@ static __always_inline void answer_stream(struct shard *shard, struct http2 *htt
 {
 	struct stream_key key = key_of(shard, http2, frame.stream);
 	struct stream *stream = bpf_map_lookup_elem(&streams, &key);
+	__u64 shut_for = time_shut(&http2->window, packet->now);
+	if (frame.type == DATA && frame.length) {
+		http2->window.last_data = packet->now;
+		http2->window.used += frame.length;
+	}
 	if (!stream) {
 		if (frame.flags & END_STREAM && http2->first_stream && frame.stream >= http2->first_stream)
 			count_event(shard, unrecorded, 1);
@@ -189,14 +215,39 @@ static __always_inline void answer_stream(struct shard *shard, struct http2 *htt
 		stream->reply.last_part = packet->now;
 		stream->reply.latency = elapsed(stream->start, packet->now);
 		track(shard, stream->start, -1);
+	} else {
+		stream->reply.last_part += elapsed(stream->shut_for, shut_for);
 	}
+	stream->shut_for = shut_for;
+	stream->has_data |= frame.type == DATA;
 	add_part(&stream->reply, packet->now, held_by_client);
 	if (!(frame.flags & END_STREAM))
 		return;
-	if (!is_stream(&stream->reply, HTTP_STREAM_PATIENCE))
+	if (!is_stream(shard, &stream->reply, HTTP_STREAM_PATIENCE))
 		finish(shard, packet->now, stream->reply.latency, 1);
 	if (!bpf_map_delete_elem(&streams, &key))
 		__sync_fetch_and_add(&http2->open_streams, -1);
+}
+
+// widen_window takes a WINDOW_UPDATE from the client, whose increment is at a sequence number.
+static __always_inline void widen_window(struct __sk_buff *skb, const struct packet *packet, struct shard *shard,
+					 struct http2 *http2, __u32 id, __u32 seq)
+{
+	struct window *window = &http2->window;
+	if (id) {
+		// Whether or not the stream's own window was shut, the client was reading until now.
+		struct stream_key key = key_of(shard, http2, id);
+		struct stream *stream = bpf_map_lookup_elem(&streams, &key);
+		if (stream && stream->has_data) {
+			stream->reply.last_part = packet->now;
+			stream->shut_for = time_shut(window, packet->now);
+		}
+		return;
+	}
+	__be32 increment = 0;
+	window->shut_for = time_shut(window, packet->now);
+	window->known = window->known && peek(skb, packet, seq, &increment, sizeof(increment));
+	window->granted += bpf_ntohl(increment);
 }
 
 // read_split_header gathers a frame header that spans packets, and reports whether it is complete.
@@ -237,6 +288,8 @@ __noinline int next_frame(struct __sk_buff *skb, const struct packet *packet, st
 	framing->next += frame.length;
 	if (frame.type == RST_STREAM) {
 		close_stream(shard, http2, frame.stream);
+	} else if (frame.type == WINDOW_UPDATE && packet->inbound) {
+		widen_window(skb, packet, shard, http2, frame.stream, framing->next - frame.length);
 	} else if (frame.type <= HEADERS && frame.stream & 1) {
 		if (!packet->inbound)
 			answer_stream(shard, http2, packet, frame, held_by_client);

@@ -19,7 +19,7 @@ struct opening {
 	__u32 end;
 	__u8 protocol;
 	bool tracked;
-	bool offered_http2;
+	__u8 offered;
 	struct http2 http2;
 };
 
@@ -75,7 +75,7 @@ __noinline int receive_on_listener(struct __sk_buff *skb, struct packet *packet,
 		if (opening->protocol == HTTP2 && !completes)
 			return 0;
 		opening->data_at = now;
-		opening->offered_http2 = opening->protocol == TLS_HANDSHAKE && prefers_http2(skb, packet);
+		opening->offered = opening->protocol == TLS_HANDSHAKE ? offered_protocol(skb, packet) : OPAQUE;
 		opening->tracked = completes && opening->protocol != HTTP2;
 		if (opening->tracked)
 			track(shard, now, 1);
@@ -110,7 +110,7 @@ static __always_inline bool adopt(struct __sk_buff *skb, struct socket_state *st
 		if (opening->protocol == HTTP2) {
 			connection->http2 = opening->http2;
 		} else {
-			connection->offered_http2 = opening->offered_http2;
+			connection->offered = opening->offered;
 			connection->handshake.next_record = opening->end;
 			begin_request(state, shard, opening->seq, opening->end, backdate(connection, tcp, opening->data_at), true);
 		}

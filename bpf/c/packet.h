@@ -9,6 +9,7 @@ struct packet {
 	__u64 now;
 	__u32 seq; // of the first byte of payload
 	__u32 end; // one past the last
+	__u32 ack;
 	__u32 payload_offset;
 	__u16 client_port;
 	__u16 server_port;
@@ -63,6 +64,7 @@ static __always_inline bool parse_packet(struct __sk_buff *skb, struct packet *p
 	packet->flags = tcp->flags;
 	packet->seq = bpf_ntohl(tcp->seq) + !!(tcp->flags & TCP_SYN);
 	packet->end = packet->seq + skb->len - packet->payload_offset;
+	packet->ack = bpf_ntohl(tcp->ack);
 	packet->client_port = packet->inbound ? tcp->source : tcp->dest;
 	packet->server_port = packet->inbound ? tcp->dest : tcp->source;
 	return true;

@@ -18,7 +18,6 @@ enum { CHANGE_CIPHER_SPEC = 20, ALERT, HANDSHAKE, APPLICATION_DATA };
 #define MAX_REPLICA_REPORT 160
 #define MAX_EXTENSIONS 32
 #define EXTENSION_ALPN 16
-#define LONGEST_BATCHED 256 // bytes of a request, for the next one in its packet to be found
 // What TLS adds to a message, with the usual ciphers.
 #define TLS13_OVERHEAD 22
 #define TLS12_OVERHEAD 29
@@ -49,28 +48,6 @@ __noinline int identify(struct __sk_buff *skb, const struct packet *packet)
 	return OPAQUE;
 }
 
-// holds_batch reports whether a later line of a packet begins as the packet does, with the same verb or
-// with another array of Redis's. That is how several requests of a text protocol look.
-__noinline int holds_batch(struct __sk_buff *skb, const struct packet *packet)
-{
-	if (!packet)
-		return false;
-	__u64 head = first_bytes(skb, packet), window = 0;
-	bool array = starts_with(head, "*");
-	if (!array && (__u8)((head | 0x20) - 'a') > 'z' - 'a')
-		return false;
-	// An array has a digit after its star, unlike the argument of XADD or KEYS.
-	__u64 mask = array ? 0xf0ffff : 0xffffffffff, wanted = (head << 8 | '\n') & mask;
-	for (__u32 offset = 0; offset <= LONGEST_BATCHED; offset += 4) {
-		if (!peek(skb, packet, packet->seq + offset, &window, sizeof(window)))
-			break;
-		for (int i = 0; i < 4; i++)
-			if ((window >> 8 * i & mask) == wanted)
-				return true;
-	}
-	return false;
-}
-
 // skip_vector steps over a TLS vector whose length takes one or two bytes.
 static __always_inline __u32 skip_vector(struct __sk_buff *skb, const struct packet *packet, __u32 seq, __u32 width)
 {
@@ -79,12 +56,12 @@ static __always_inline __u32 skip_vector(struct __sk_buff *skb, const struct pac
 	return seq + width + (length[0] << 8 | length[1]);
 }
 
-// prefers_http2 reports whether a ClientHello offers HTTP/2 as its first or second protocol. What the
-// server chooses is encrypted.
-__noinline int prefers_http2(struct __sk_buff *skb, const struct packet *packet)
+// offered_protocol names the HTTP that a ClientHello offers as its first or second protocol, if any. What
+// the server chooses is encrypted.
+__noinline int offered_protocol(struct __sk_buff *skb, const struct packet *packet)
 {
 	if (!packet)
-		return false;
+		return OPAQUE;
 	__u32 seq = packet->seq + RECORD_HEADER + 4 + 2 + 32; // message header, version and random
 	seq = skip_vector(skb, packet, seq, 1); // session
 	seq = skip_vector(skb, packet, seq, 2); // ciphers
@@ -97,11 +74,13 @@ __noinline int prefers_http2(struct __sk_buff *skb, const struct packet *packet)
 			__u64 first = 0, second = 0;
 			peek(skb, packet, seq + 6, &first, 3);
 			peek(skb, packet, skip_vector(skb, packet, seq + 6, 1), &second, 3);
-			return first == PREFIX("\2h2") || second == PREFIX("\2h2");
+			if (first == PREFIX("\2h2") || second == PREFIX("\2h2"))
+				return HTTP2;
+			return first == PREFIX("\10ht") ? HTTP1 : OPAQUE;
 		}
 		seq = skip_vector(skb, packet, seq + 2, 2);
 	}
-	return false;
+	return OPAQUE;
 }
 
 // skip_handshake follows the client's records, and reports whether the handshake ends in this
@@ -144,6 +123,7 @@ static __always_inline bool is_tls12_alert(struct __sk_buff *skb, const struct p
 // Within TLS, HTTP/2's own frames are known only by their sizes. These are sets, with a bit for each.
 // An acknowledgement of settings takes 9 bytes, a window update or a reset 13, and a ping 17.
 #define CONTROL_SIZES (1ULL << 9 | 1ULL << 13 | 1ULL << 17 | 1ULL << (9 + 13) | 1ULL << (13 + 13) | 1ULL << (13 + 17))
+#define WINDOW_UPDATE_SIZES (1ULL << 13 | 1ULL << (13 + 13))
 #define SETTINGS_SIZES (1ULL << 9 | 1ULL << 15 | 1ULL << 21 | 1ULL << 27 | 1ULL << 33)
 #define OPENING_SIZES (1 | SETTINGS_SIZES | SETTINGS_SIZES << 13)
 
@@ -157,6 +137,12 @@ static __always_inline bool may_be_control(const struct packet *packet)
 {
 	return is_among(payload_size(packet), CONTROL_SIZES << TLS13_OVERHEAD | CONTROL_SIZES << TLS12_OVERHEAD |
 						      CONTROL_SIZES << TLS12_CHACHA_OVERHEAD);
+}
+
+// is_tls_message reports whether a packet can be neither an alert nor one of HTTP/2's own frames.
+static __always_inline bool is_tls_message(const struct packet *packet)
+{
+	return payload_size(packet) > TLS12_ALERT && !may_be_control(packet);
 }
 
 // is_opening matches the preface, settings and a window update, in the ways that clients group them.

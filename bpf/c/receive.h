@@ -22,7 +22,7 @@ static __noinline void overlap(struct socket_state *state, struct shard *shard, 
 	if (oldest_is_superseded(queue, read))
 		drop_requests(state, shard, false, read);
 	if (connection->pipelined || (all_read && !connection->unfinished))
-		count_event(shard, overlapped, 1);
+		count_event(shard, doubtful, 1);
 
 	struct run paused = {};
 	__u64 tracked_at = 0;
@@ -70,11 +70,7 @@ static __noinline bool inspect(struct __sk_buff *skb, struct socket_state *state
 		packet->seq = connection->handshake.next_record;
 		return true;
 	}
-	if (++connection->requests_seen % BATCH_PERIOD == 0 && connection->protocol <= HTTP1 && holds_batch(skb, packet)) {
-		// A batch is timed as one request. Looking goes on for as long as batches keep coming.
-		count_event(shard, overlapped, 1);
-		connection->requests_seen = BATCH_PERIOD - 1;
-	}
+	connection->requests_seen++;
 	if (connection->protocol != OPAQUE)
 		return true;
 	if (asks_for_tls(skb, packet))
@@ -93,7 +89,7 @@ static __noinline bool inspect(struct __sk_buff *skb, struct socket_state *state
 		// The ClientHello is in flight like a request, though its answer is not counted as one.
 		connection->requests_seen = 0;
 		connection->handshake = (struct handshake){.next_record = packet->seq};
-		connection->offered_http2 = prefers_http2(skb, packet);
+		connection->offered = offered_protocol(skb, packet);
 		skip_handshake(skb, packet, &connection->handshake);
 	} else if (protocol == HTTP2) {
 		begin_http2(skb, packet, &connection->http2);
@@ -127,20 +123,30 @@ static __always_inline void receive_data(struct __sk_buff *skb, struct socket_st
 		follow_frames(skb, packet, shard, &connection->http2, false);
 		return;
 	}
-	bool tracked = true;
+	if (unlikely(connection->batch_looks) && --connection->batch_looks % BATCH_PERIOD == 0 &&
+	    connection->protocol <= HTTP1 && holds_batch(skb, packet)) {
+		// Looking goes on for as long as batches keep coming.
+		count_event(shard, doubtful, 1);
+		connection->batch_looks = PACKETS_TO_IDENTIFY - BATCH_PERIOD + 1;
+	}
+	bool tracked = !connection->polling;
 	if (connection->protocol == TLS) {
 		if (is_tls12_alert(skb, packet))
 			return;
 		connection->client_closing = payload_size(packet) == TLS13_ALERT;
-		if (is_control(connection, packet))
+		if (is_control(connection, packet)) {
+			connection->sent_control = true;
+			if (is_among(payload_size(packet) - connection->handshake.overhead, WINDOW_UPDATE_SIZES))
+				connection->reply.last_part = packet->now; // the client was still reading
 			return;
+		}
 		// With no handshake to go by, what may need no reply is at least kept out of flight.
-		tracked = !(connection->sent_more_than_control && may_be_control(packet));
+		tracked &= !(connection->sent_more_than_control && may_be_control(packet));
 		connection->sent_more_than_control |= !may_be_control(packet);
 	}
 	if (likely(!connection->queue.length)) {
 		__u64 start = unlikely(connection->connect_wait) ? backdate(connection, tcp, packet->now) : packet->now;
-		begin_request(state, shard, packet->seq, packet->end, start, tracked ? weigh(connection, shard) : 0);
+		begin_request(state, shard, packet->seq, packet->end, start, tracked);
 	} else {
 		overlap(state, shard, packet, tcp->copied_seq, tracked);
 	}

@@ -39,7 +39,13 @@ static __always_inline void add_part(struct reply *reply, __u64 now, bool held_b
 	}
 }
 
-static __always_inline bool is_stream(const struct reply *reply, __u64 patience)
+// is_stream reports whether a reply is a stream of events, which is timed no further. Any reply from a
+// thread that is short of CPU can look so.
+static __always_inline bool is_stream(struct shard *shard, const struct reply *reply, __u64 patience)
 {
-	return reply->pauses >= STREAM_PAUSES && reply->paused > patience;
+	if (reply->pauses < STREAM_PAUSES || reply->paused <= patience)
+		return false;
+	if (is_saturated())
+		count_event(shard, doubtful, 1);
+	return true;
 }

@@ -7,6 +7,8 @@
 // been trickling for this long.
 #define SILENCE (100 * MILLISECOND)
 #define STREAM_PATIENCE (250 * MILLISECOND)
+// A reply that stops at a multiple of this has only filled the server's buffer.
+#define WRITE_BUFFER 4096
 
 // window_is_shut reports whether a backlog has left the client no room to send.
 static __always_inline bool window_is_shut(const struct tcp_sock *tcp)
@@ -15,35 +17,30 @@ static __always_inline bool window_is_shut(const struct tcp_sock *tcp)
 }
 
 static __always_inline void begin_reply(struct connection *connection, struct shard *shard, const struct tcp_sock *tcp,
-					__u64 latency)
+					const struct packet *packet, __u64 latency)
 {
-	__u64 now = tcp->tcp_clock_cache;
-	finish(shard, now, latency, 1);
-	connection->reply = (struct reply){.latency = latency, .last_part = now, .window_full = exceeds_window(tcp)};
+	finish(shard, packet->now, latency, 1);
+	connection->reply = (struct reply){.latency = latency, .last_part = packet->now, .window_full = exceeds_window(tcp)};
+	connection->reply_seq = packet->seq;
 	connection->replying = true;
 	connection->may_be_alert = false;
-	connection->rested = false;
-	connection->resting = use_shortcut && !connection->pipelined && !connection->queue.length &&
-			      plan_rest(&connection->sampling, shard, tcp->copied_seq, now);
+	connection->polling = unlikely(latency > shard->settings.ceiling) && !is_saturated();
+	// A client can take to batching at any time.
+	if (unlikely(!++connection->replies) && !connection->batch_looks)
+		connection->batch_looks = 1;
+
+	__u32 length = plan_rest(&connection->sampling, shard, packet->now);
+	if (use_shortcut && length && packet->ack == connection->received && !(packet->flags & TCP_FIN) &&
+	    !(connection->queue.length | connection->pipelined | connection->polling | connection->sent_control)) {
+		connection->sampling.rest_began = packet->now;
+		connection->resting = begin_rest(packet, shard->settings.id, latency, length, connection->protocol == TLS);
+	}
 }
 
-// send_at_rest counts a reply to a request that was not timed, and reports whether this is one.
-static __always_inline bool send_at_rest(struct connection *connection, struct shard *shard, const struct tcp_sock *tcp,
-					 const struct packet *packet)
+// only_answers reports whether the server is known to speak only when asked.
+static __always_inline bool only_answers(const struct connection *connection)
 {
-	struct sampling *sampling = &connection->sampling;
-	if (tcp->copied_seq == sampling->read || (connection->protocol == TLS && payload_size(packet) == TLS13_ALERT))
-		return false;
-	sampling->read = tcp->copied_seq;
-	connection->replying = false;
-	finish(shard, tcp->tcp_clock_cache, connection->reply.latency, 1);
-	count_event(shard, untimed, 1);
-	if (!--sampling->left) {
-		connection->received = tcp->rcv_nxt;
-		connection->rested = true;
-		connection->resting = false;
-	}
-	return true;
+	return connection->protocol == HTTP1 || (connection->offered && !connection->sent_control && !connection->pushes);
 }
 
 // continue_reply takes data that answers nothing new: more of the last reply, or a push.
@@ -53,20 +50,25 @@ static __noinline void continue_reply(struct __sk_buff *skb, struct connection *
 	struct reply *reply = &connection->reply;
 	bool held_by_client = reply->window_full || waited_for_window(tcp);
 	__u64 before = reply->latency, gap = held_by_client ? 0 : elapsed(reply->last_part, packet->now);
-	bool http = connection->protocol == HTTP1;
+	bool http = only_answers(connection);
 	if (connection->protocol == TLS && payload_size(packet) == TLS13_ALERT)
 		return;
-	if (gap > PAUSE && !http && !connection->may_be_tickets &&
-	    (connection->pushes || gap > SILENCE + before || is_notification(first_bytes(skb, packet)))) {
-		connection->pushes = true;
-		connection->replying = false;
-		return;
+	if (gap > PAUSE && !http && !connection->may_be_tickets && (packet->seq - connection->reply_seq) % WRITE_BUFFER) {
+		bool notification = is_notification(first_bytes(skb, packet));
+		// Whichever it is taken for, the other would give a very different figure.
+		if (!notification && gap > before)
+			count_event(shard, doubtful, connection->resting ? shard->settings.period : 1);
+		if (notification || connection->pushes || gap > SILENCE + before) {
+			connection->pushes = true;
+			connection->replying = false;
+			return;
+		}
 	}
 	add_part(reply, packet->now, held_by_client);
 	reply->window_full = exceeds_window(tcp);
 	if (gap > PAUSE)
 		connection->may_be_tickets = false;
-	if (is_stream(reply, http ? HTTP_STREAM_PATIENCE : STREAM_PATIENCE)) {
+	if (is_stream(shard, reply, http ? HTTP_STREAM_PATIENCE : STREAM_PATIENCE)) {
 		connection->pushes = true;
 		connection->replying = false;
 		return;
@@ -76,6 +78,9 @@ static __noinline void continue_reply(struct __sk_buff *skb, struct connection *
 		record(shard, reply->latency, 1);
 	else
 		finish(shard, packet->now, reply->latency, 1);
+	struct rest *rest = connection->resting ? find_rest(packet) : NULL;
+	if (rest)
+		rest->replies.latency = reply->latency;
 }
 
 // answer_rest takes what else a reply answers besides the oldest request. Unless the client
@@ -130,8 +135,6 @@ static __always_inline void send_data(struct __sk_buff *skb, struct socket_state
 	}
 	if (connection->protocol == TLS && (is_tls12_alert(skb, packet) || is_control(connection, packet)))
 		return;
-	if (connection->resting && send_at_rest(connection, shard, tcp, packet))
-		return;
 	if (!queue->length) {
 		if (connection->replying)
 			continue_reply(skb, connection, shard, tcp, packet);
@@ -163,7 +166,7 @@ static __always_inline void send_data(struct __sk_buff *skb, struct socket_state
 		connection->replying = false;
 		return;
 	}
-	begin_reply(connection, shard, tcp, latency);
+	begin_reply(connection, shard, tcp, packet, latency);
 	if (connection->protocol == TLS)
 		connection->may_be_alert = connection->client_closing && payload_size(packet) == TLS13_ALERT;
 	if (unlikely(connection->replies_seen < PACKETS_TO_IDENTIFY))

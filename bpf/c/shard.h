@@ -20,6 +20,7 @@
 #define TICK_MASK ((1ULL << TICK_BITS) - 1)
 
 #define SLOT_BITS 8
+#define FULL_DEMAND 1024
 #define ALARM_WINDOW (100 * MILLISECOND)
 #define ALARM_PAUSE (20 * MILLISECOND)
 
@@ -29,18 +30,20 @@ struct settings {
 	__u32 id; // of the attachment: a serial number above SLOT_BITS, its slot below
 	__u32 late_allowed; // in one ALARM_WINDOW; 0 turns the alarm off
 	__u32 light_gap; // a connection with requests further apart than this is sampled; 0 for none
-	__u16 fine_shift;
-	__u16 coarse_shift;
+	__u16 period; // one request in so many is timed there; even
+	__u8 fine_shift;
+	__u8 coarse_shift;
 };
 
 struct events {
-	__u64 overlapped;
-	__u64 overloaded;
+	__u32 doubtful; // requests that may have been counted or timed wrongly
+	__u32 overloaded;
 	__u64 unrecorded;
 	__u64 above_ceiling;
 	__u64 packets;
 	__u64 drops;
-	__u64 untimed;
+	__u64 untimed_begun;
+	__u64 untimed_ended;
 };
 
 // A cgroup has a few shards, and each CPU writes to one. A request may be added in one shard and
@@ -208,15 +211,24 @@ struct task_struct___alarm {
 	struct sched_entity___alarm se;
 } __relocated;
 
-// wanted_cpu reports whether the thread that is replying can have spent half of a latency running or
-// waiting to run. The scheduler's average of that rises by 22 in a millisecond, and levels off at 1024.
-static __always_inline bool wanted_cpu(__u64 latency)
+// cpu_demand is the scheduler's average of the time that the current thread has lately spent running or
+// waiting to run. It rises by 22 in a millisecond, and levels off at FULL_DEMAND.
+static __always_inline __u64 cpu_demand(void)
 {
 	struct task_struct___alarm *task = (void *)bpf_get_current_task_btf();
-	if (!bpf_core_field_exists(task->se.avg.runnable_avg))
-		return true;
+	return bpf_core_field_exists(task->se.avg.runnable_avg) ? task->se.avg.runnable_avg : FULL_DEMAND;
+}
+
+// wanted_cpu reports whether the thread that is replying can have spent half of a latency on that.
+static __always_inline bool wanted_cpu(__u64 latency)
+{
 	__u64 expected = latency * 10 / MILLISECOND;
-	return task->se.avg.runnable_avg >= (expected < 300 ? expected : 300);
+	return cpu_demand() >= (expected < 300 ? expected : 300);
+}
+
+static __always_inline bool is_saturated(void)
+{
+	return cpu_demand() > FULL_DEMAND * 9 / 10;
 }
 
 // count_late raises the alarm once more requests have been late than the target allows. A race

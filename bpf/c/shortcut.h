@@ -18,7 +18,7 @@ static __always_inline bool is_current(const struct socket_state *state, const s
 static __always_inline bool is_plain(const struct connection *connection, const struct packet *packet)
 {
 	if (connection->protocol == TLS)
-		return !connection->client_closing && payload_size(packet) > TLS12_ALERT && !may_be_control(packet);
+		return !connection->client_closing && is_tls_message(packet);
 	return connection->protocol <= HTTP1;
 }
 
@@ -30,16 +30,13 @@ static __always_inline bool receive_by_shortcut(struct socket_state *state, cons
 	struct shard *shard = find_shard(state->owner);
 	if (!shard)
 		return false;
-	if (connection->resting)
-		return shard->settings.light_gap;
 	if (!is_plain(connection, packet) || !(packet->flags & TCP_PSH) || packet->seq != connection->received ||
-	    connection->sole_start || connection->queue.length || connection->requests_seen < PACKETS_TO_IDENTIFY)
+	    connection->sole_start || connection->queue.length || connection->requests_seen < PACKETS_TO_IDENTIFY ||
+	    connection->polling || connection->batch_looks)
 		return false;
 	__u64 now = bpf_ktime_get_ns();
-	__u8 weight = weigh(connection, shard);
 	// The atomic add comes first, or it would wait for the stores to a line that another CPU holds.
-	track(shard, now, weight);
-	connection->sole_weight = weight;
+	track(shard, now, 1);
 	connection->sole_seq = packet->seq;
 	connection->received = packet->end;
 	connection->unfinished = false;
@@ -48,26 +45,24 @@ static __always_inline bool receive_by_shortcut(struct socket_state *state, cons
 	return true;
 }
 
-static __always_inline bool send_by_shortcut(struct socket_state *state, struct bpf_sock *sk, const struct packet *packet)
+static __always_inline bool send_by_shortcut(struct socket_state *state, struct bpf_sock *sk, struct packet *packet)
 {
 	struct connection *connection = &state->connection;
-	if (!is_current(state, packet) || !(connection->sole_start || connection->resting))
+	if (!is_current(state, packet) || !connection->sole_start)
 		return false;
 	struct shard *shard = find_shard(state->owner);
 	struct tcp_sock *tcp = bpf_skc_to_tcp_sock(sk);
 	if (!shard || !tcp || packet->seq != tcp->snd_nxt)
 		return false;
-	if (connection->resting)
-		return send_at_rest(connection, shard, tcp, packet);
 	if (!is_plain(connection, packet) || connection->replies_seen < PACKETS_TO_IDENTIFY ||
 	    tcp->copied_seq != connection->received || waited_for_window(tcp))
 		return false;
-	__s64 weight = connection->sole_weight;
 	__u64 start = __sync_lock_test_and_set(&connection->sole_start, 0);
 	if (!start)
 		return false;
-	track(shard, start, -weight);
-	begin_reply(connection, shard, tcp, elapsed(start, tcp->tcp_clock_cache));
+	track(shard, start, -1);
+	packet->now = tcp->tcp_clock_cache;
+	begin_reply(connection, shard, tcp, packet, elapsed(start, packet->now));
 	return true;
 }
 
@@ -80,6 +75,6 @@ static __always_inline void leave_shortcut(struct socket_state *state)
 	bpf_spin_lock(&state->lock);
 	__u64 start = __sync_lock_test_and_set(&connection->sole_start, 0);
 	if (start && connection->queue.length < RUNS)
-		push_run(&connection->queue, connection->sole_seq, connection->received, start, connection->sole_weight);
+		push_run(&connection->queue, connection->sole_seq, connection->received, start, 1);
 	bpf_spin_unlock(&state->lock);
 }

@@ -79,9 +79,11 @@ static __noinline bool claim(struct __sk_buff *skb, struct socket_state *state, 
 {
 	struct connection *connection = &state->connection;
 	struct shard *previous = state->owner ? find_shard(state->owner) : NULL;
+	if (previous && state->owner_depth > attachment->depth)
+		return false;
+	if (connection->resting)
+		end_rest(state, packet);
 	if (previous) {
-		if (state->owner_depth > attachment->depth)
-			return false;
 		leave_shortcut(state);
 		abandon(state, previous);
 	}
@@ -109,6 +111,7 @@ static __noinline bool claim(struct __sk_buff *skb, struct socket_state *state, 
 	}
 	// An accepted socket inherits its listener's backlog limit, and one that connected has none.
 	connection->received = tcp->rcv_nxt;
+	connection->batch_looks = PACKETS_TO_IDENTIFY;
 	if (adopt(skb, state, shard, tcp, packet) || ((struct sock *)tcp)->sk_max_ack_backlog)
 		connection->role = SERVER;
 	return true;
@@ -124,10 +127,15 @@ static __always_inline void observe(struct __sk_buff *skb, bool inbound)
 					     !has_data && !(packet.flags & (TCP_FIN | TCP_RST | (inbound ? TCP_SYN : 0))))
 		return;
 
+	if (use_shortcut && has_data && count_at_rest(&packet, inbound))
+		return;
+
 	struct bpf_sock *sk = skb->sk;
 	if (!sk)
 		return;
 	struct socket_state *state = bpf_sk_storage_get(&socket_states, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	if (use_shortcut && state && state->connection.resting && (inbound || !continues_timed_reply(&packet)))
+		end_rest(state, &packet);
 	if (likely(state && has_data && (inbound ? receive_by_shortcut(state, &packet) : send_by_shortcut(state, sk, &packet))))
 		return;
 
@@ -166,10 +174,6 @@ static __always_inline void observe(struct __sk_buff *skb, bool inbound)
 		return;
 	}
 
-	if (inbound && connection->resting) {
-		connection->received = tcp->rcv_nxt;
-		connection->resting = false;
-	}
 	if (likely(has_data && !(packet.flags & TCP_RST))) {
 		if (inbound)
 			receive_data(skb, state, shard, tcp, &packet);
