@@ -3,7 +3,6 @@ package report
 import (
 	"fmt"
 	"html"
-	"io"
 	"math"
 	"strconv"
 )
@@ -109,15 +108,15 @@ func percentLabel(share float64) string { return number(100*share) + "%" }
 
 // chart is an open SVG element with its axes drawn.
 type chart struct {
-	out    io.Writer
+	out    canvas
 	x, y   axis
 	height float64
 }
 
-// newChart opens a chart under a caption, which is HTML.
-func newChart(out io.Writer, caption string, x, y axis, height float64) chart {
+// newChart opens a chart under a caption.
+func newChart(out canvas, caption string, x, y axis, height float64) chart {
 	c := chart{out, x, y, height}
-	fmt.Fprintf(out, "<figure><figcaption>%s</figcaption><svg viewBox=\"0 0 %d %g\" role=\"img\">\n", caption, chartWidth, height)
+	out.openChart(caption, height)
 	for _, tick := range y.ticks {
 		_, at := c.place(0, tick)
 		fmt.Fprintf(out, `<path class="grid" d="M%d %.1fH%d"/>`, marginLeft, at, chartWidth-marginRight)
@@ -131,7 +130,7 @@ func newChart(out io.Writer, caption string, x, y axis, height float64) chart {
 	return c
 }
 
-func (c chart) close() { fmt.Fprintln(c.out, "</svg></figure>") }
+func (c chart) close() { c.out.closeChart() }
 
 // place returns a point's coordinates, at the edge if it lies beyond.
 func (c chart) place(x, y float64) (left, top float64) {

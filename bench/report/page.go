@@ -10,7 +10,9 @@ import (
 	"io"
 	"math"
 	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"tailor/agent/record"
@@ -24,10 +26,14 @@ const (
 	labelSpacing = 14
 )
 
-//go:embed page.css
-var style string
+var (
+	//go:embed page.css
+	pageStyle string
+	//go:embed chart.css
+	chartStyle string
+)
 
-// Save writes the page for some runs. It replaces an earlier page, but never a recording.
+// Save writes the page for some runs, or a picture if path ends in .svg. It replaces an earlier one, but never a recording.
 func Save(path string, runs []*Run) error {
 	if len(runs) == 0 {
 		return errors.New("there is nothing to report: name a recording or a policy")
@@ -35,7 +41,11 @@ func Save(path string, runs []*Run) error {
 	if record.Is(path) {
 		return fmt.Errorf("%s is a recording, which the page would replace: name another file", path)
 	}
-	return os.WriteFile(path, page(runs), 0o644)
+	draw := page
+	if strings.EqualFold(filepath.Ext(path), ".svg") {
+		draw = picture
+	}
+	return os.WriteFile(path, draw(runs), 0o644)
 }
 
 // page compares the runs of each source with each other.
@@ -46,7 +56,7 @@ func page(runs []*Run) []byte {
 <title>tailor report</title><style>%s</style>
 <h1>tailor report</h1>
 <p>QoS is the share of 2 s windows that met the target. Cores and ways are what batch was kept away from.</p>
-`, style)
+`, pageStyle+chartStyle)
 	for rest := runs; len(rest) > 0; {
 		first := rest[0]
 		var same, others []*Run
@@ -69,6 +79,15 @@ type row struct {
 	label string
 }
 
+// overall sums up a whole run, with the clients' QoS where that is known.
+func (r *Run) overall() Summary {
+	summary := r.Summarize(0, math.Inf(1))
+	if r.end.QoS != nil {
+		summary.QoS = *r.end.QoS
+	}
+	return summary
+}
+
 func writeSource(out io.Writer, runs []*Run) {
 	kind, batch := "recorded; QoS is server-side", "Batch is its CPU time, as a share of the host"
 	if runs[0].Simulated {
@@ -78,12 +97,9 @@ func writeSource(out io.Writer, runs []*Run) {
 	fmt.Fprintln(out, "<table><tr><th>Policy<th>Length<th>QoS<th>Late or lost<th>Cores<th>Ways<th>Batch")
 	rows, uses := make([]row, len(runs)), map[string]int{}
 	for i, run := range runs {
-		r := row{run.Summarize(0, math.Inf(1)), run.Policy}
+		r := row{run.overall(), run.Policy}
 		if uses[run.Policy]++; uses[run.Policy] > 1 {
 			r.label = fmt.Sprintf("%s (%d)", run.Policy, uses[run.Policy])
-		}
-		if run.end.QoS != nil {
-			r.QoS = *run.end.QoS
 		}
 		length := time.Duration(merge(run.batch).seconds * float64(time.Second)).Round(time.Second)
 		fmt.Fprintf(out, "<tr><td>%s<td>%v<td>%.1f%%<td>%.3f%%<td>%.2f<td>%.2f<td>%.1f%%\n",
@@ -104,7 +120,7 @@ func writeTradeOff(out io.Writer, rows []row) {
 	rows = slices.SortedStableFunc(slices.Values(rows), func(a, b row) int { return cmp.Compare(b.Batch, a.Batch) })
 	y := linearAxis(rows[0].Batch, 0.01)
 	y.label = percentLabel
-	c := newChart(out, "Batch against QoS: up and to the right is better", qosAxis(), y, 340)
+	c := newChart(document{out}, "Batch against QoS: up and to the right is better", qosAxis(), y, 340)
 	var labels [][2]float64
 	for _, r := range rows {
 		c.dot("first", r.QoS, r.Batch, 4)
@@ -134,15 +150,19 @@ func writeRun(out io.Writer, run *Run, label string, open bool) {
 	if run.end.Skipped > 0 {
 		fmt.Fprintf(out, "<p>%d steps are missing because the disk was too slow.</p>\n", run.end.Skipped)
 	}
+	writeTracks(document{out}, run)
+	fmt.Fprintln(out, "</details>")
+}
+
+func writeTracks(out canvas, run *Run) {
 	last := run.batch[len(run.batch)-1]
 	x := timeAxis(run.batch[0].start, last.start+max(last.seconds, qos.Window.Seconds()/2))
 	for _, t := range run.tracks {
 		writeTrack(out, t, x)
 	}
-	fmt.Fprintln(out, "</details>")
 }
 
-func writeTrack(out io.Writer, t *track, x axis) {
+func writeTrack(out canvas, t *track, x axis) {
 	var points []window
 	pooled := (len(t.windows) + mostPoints - 1) / mostPoints
 	for group := range slices.Chunk(t.windows, pooled) {
@@ -173,7 +193,7 @@ func writeTrack(out io.Writer, t *track, x axis) {
 	if pooled > 1 {
 		measure += fmt.Sprintf(", the worst of every %d windows", pooled)
 	}
-	fmt.Fprintf(out, "<h3>%s</h3>\n", html.EscapeString(t.name))
+	out.title(t.name)
 
 	c := newChart(out, unit+" a second", x, linearAxis(highest(load), 1), stripHeight)
 	c.steps("first", points, load)

@@ -2,6 +2,8 @@ package report
 
 import (
 	"encoding/json"
+	"encoding/xml"
+	"errors"
 	"fmt"
 	"math"
 	"os"
@@ -69,6 +71,22 @@ func TestRecordingIsSummedAndDrawn(t *testing.T) {
 	}
 	if _, err := Load(recording(t)); err == nil {
 		t.Error("took a recording without steps")
+	}
+}
+
+func TestPictureIsWellFormed(t *testing.T) {
+	runs, err := Load(recording(t, step(1, 2, 1), step(2, 6, 0), step(3, 6, 10)))
+	path := filepath.Join(t.TempDir(), "plot.svg")
+	if err = errors.Join(err, Save(path, runs)); err != nil {
+		t.Fatal(err)
+	}
+	var svg struct {
+		Titles []string   `xml:"text>tspan"`
+		Charts []struct{} `xml:"g"`
+	}
+	text, _ := os.ReadFile(path)
+	if err := xml.Unmarshal(text, &svg); err != nil || len(svg.Charts) != 3 || svg.Titles[0] != hostile {
+		t.Errorf("got %+v, %v from\n%s", svg, err, text)
 	}
 }
 

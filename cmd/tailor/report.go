@@ -26,7 +26,8 @@ func reportCommand() *cobra.Command {
 		Long: "Draw recordings or simulations on one self-contained HTML page. A recording comes from run --record or\n" +
 			"sim --record. A scenario is simulated under each policy; it is a YAML file or one of:\n" + strings.Join(scenario.Builtin(), ", ") + ".",
 		Example: `  tailor report img-dnn
-  tailor report monday.jsonl -o monday.html`,
+  tailor report monday.jsonl -o monday.html
+  tailor report img-dnn --policy dqn -o plot.svg`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var runs []*report.Run
@@ -44,7 +45,7 @@ func reportCommand() *cobra.Command {
 			return err
 		},
 	}
-	cmd.Flags().StringVarP(&output, "output", "o", "report.html", "the page's `file`")
+	cmd.Flags().StringVarP(&output, "output", "o", "report.html", "the page's `file`; a name that ends in .svg gets a picture of the runs over time")
 	cmd.Flags().StringSliceVar(&policies, "policy",
 		[]string{catalog.Default, sim.StaticName, sim.OracleName, "none", "idle", "parties", "heracles", "koordinator", "buffer"},
 		"the policies to simulate")
