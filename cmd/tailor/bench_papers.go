@@ -33,6 +33,7 @@ func papersCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:       "papers [img-dnn|masstree|rldrm]...",
 		Short:     "Train the thesis's and RLDRM's agents on simulations of their own experiments",
+		Example:   "  tailor bench papers img-dnn",
 		Args:      cobra.OnlyValidArgs,
 		ValidArgs: names,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -86,9 +87,10 @@ func gymCommand() *cobra.Command {
 		duration time.Duration
 	)
 	cmd := &cobra.Command{
-		Use:   "gym SCENARIO",
-		Short: "Let another program act in the simulator, over JSON Lines on standard input and output",
-		Args:  cobra.ExactArgs(1),
+		Use:     "gym SCENARIO",
+		Short:   "Let another program act in the simulator, over JSON Lines on standard input and output",
+		Example: "  tailor bench gym img-dnn --task thesis",
+		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			preset, known := map[string]papers.Preset{"thesis": papers.Thesis, "rldrm": papers.RLDRM}[task]
 			if !known {

@@ -96,9 +96,10 @@ func manFlag(flag *pflag.Flag) string {
 	return ".TP\n.B " + roff(name) + roff(strings.TrimSpace(usage))
 }
 
-var roffEscapes = strings.NewReplacer(`\`, `\e`, "-", `\-`, "'", `\(aq`, `"`, `\(dq`, "`", `\(ga`, "µ", `\(mc`, "\n\n", "\n.PP\n", "\n.", "\n\\&.")
+var roffEscapes = strings.NewReplacer(`\`, `\e`, "-", `\-`, "'", `\(aq`, `"`, `\(dq`, "`", `\(ga`, "µ", `\(mc`, "\n.", "\n\\&.")
 
 // roff returns text as lines that are printed as they stand.
 func roff(text string) string {
-	return roffEscapes.Replace("\n" + strings.TrimRight(text, "\n"))[1:] + "\n"
+	escaped := roffEscapes.Replace("\n" + strings.TrimRight(text, "\n"))[1:]
+	return strings.ReplaceAll(escaped, "\n\n", "\n.PP\n") + "\n"
 }
