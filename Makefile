@@ -17,7 +17,7 @@ DIST = dist
 ARCHES = amd64 arm64
 FORMATS = deb rpm image
 
-.PHONY: build tree install dist demo test test-all test-race test-kubelet packages lint generate check-generated clean
+.PHONY: build tree install dist demo test test-all test-race test-kubelet packages lint plot generate check-generated clean
 .NOTPARALLEL:
 
 build:
@@ -51,7 +51,7 @@ test:
 
 test-all: packages
 	go build ./...
-	$(TEST_AS_ROOT) ./...
+	$(TEST_AS_ROOT) -tags dist ./...
 	go run ./bench/guest
 
 test-race: export CGO_ENABLED = 1
@@ -69,6 +69,9 @@ lint:
 	go vet -tags $(TAGS) ./...
 	golangci-lint run --build-tags $(TAGS) ./...
 	cd packaging/pack && golangci-lint run
+
+plot: build
+	bin/tailor report img-dnn --policy dqn -o docs/plot.svg
 
 generate:
 	go generate ./bpf/...

@@ -1,6 +1,10 @@
 package main
 
-import "context"
+import (
+	"context"
+	"os/exec"
+	"path/filepath"
+)
 
 // guest is a machine to emulate, and what to test in it.
 type guest struct {
@@ -66,9 +70,12 @@ var guests = []guest{
 	},
 	{
 		name: "systemd", arch: "amd64", kernel: "linux-image-cloud-amd64", tag: "guest_systemd",
-		packages: []string{"systemd", "dbus"},
+		packages: []string{"systemd", "dbus", "dpkg", "libc-bin", "rpm"},
 		machine:  []string{"qemu-system-x86_64", "-cpu", "Nehalem", "-smp", "4", "-m", "2G"},
 		console:  "ttyS0",
-		suites:   []suite{{"agent/discovery", "Guest"}, {"agent", "Guest"}},
+		suites:   []suite{{"agent/discovery", "Guest"}, {"agent", "Guest"}, {"packaging", "Guest/deb"}},
+		prepare: func(ctx context.Context, root string) error {
+			return run(exec.CommandContext(ctx, "make", "dist", "ARCHES=amd64", "FORMATS=deb rpm", "DIST="+filepath.Join(root, "dist")))
+		},
 	},
 }
