@@ -39,7 +39,7 @@ func stockForward(net *nn.Network) func(q, state []float32) {
 // reports the median.
 func BenchmarkInference(b *testing.B) {
 	const states = 64
-	for _, shape := range []nn.Shape{smallShape, thesisShape} {
+	for _, shape := range []nn.Shape{tailorShape, thesisShape} {
 		rng, net := rand.New(rand.NewPCG(1, 0)), nn.New(shape)
 		net.Randomize(rng)
 		q, inputs := make([]float32, shape.Actions), fill(make([]float32, states*shape.Inputs), rng, 1)

@@ -13,7 +13,7 @@ import (
 )
 
 var (
-	smallShape  = nn.Shape{Inputs: 32, Hidden: []int{128, 128}, Actions: 12, Dueling: true}
+	tailorShape = nn.Shape{Inputs: 77, Hidden: []int{128, 128}, Actions: 13, Dueling: true}
 	thesisShape = nn.Shape{Inputs: 13, Hidden: []int{512, 256, 128}, Actions: 5}
 )
 
@@ -41,7 +41,7 @@ func bits(values []float32) (all []uint32) {
 }
 
 func TestCloseToFloat(t *testing.T) {
-	for _, shape := range []nn.Shape{smallShape, thesisShape, {Inputs: 3, Actions: 2}} {
+	for _, shape := range []nn.Shape{tailorShape, thesisShape, {Inputs: 3, Actions: 2}} {
 		rng, net := rand.New(rand.NewPCG(1, 0)), nn.New(shape)
 		net.Randomize(rng)
 		e, pass := evaluator(t, net), nn.NewPass(shape, 1)
