@@ -165,9 +165,10 @@ func (l *loop) describe(s *service) status.Service {
 	if s.slot < 0 || l.controller == nil {
 		return described
 	}
-	held, cpus := l.controller.Held(s.slot), s.group.CPUs()
+	// Until a new controller's first step, what the last one wrote is still in force.
+	held, cpus := s.share, s.group.CPUs()
 	if l.placed() {
-		held, cpus = l.host.inForce(s, held, l.controller.Placement())
+		held, cpus = l.host.inForce(s, l.controller.Held(s.slot), l.controller.Placement())
 	}
 	if held != s.share {
 		s.share, s.changed = held, time.Now()

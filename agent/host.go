@@ -127,7 +127,7 @@ func extend(obs, earlier *policy.Observation) {
 
 func (h *host) release() error {
 	for _, s := range h.services {
-		s.slot, s.group, s.processes = -1, nil, processes{}
+		s.slot, s.group, s.processes, s.share = -1, nil, processes{}, policy.Share{}
 	}
 	h.planned, h.confinedBatch, h.idleClass, h.turn = nil, nil, false, turn{}
 	return errors.Join(h.cgroups.Release(), h.ways.close())
