@@ -27,6 +27,7 @@ type loop struct {
 
 	host       *host
 	units      units
+	pods       pods
 	cpus       cpus
 	plan       control.Plan
 	controller *control.Controller // nil while there is nothing to control
@@ -72,6 +73,7 @@ func newLoop(a *agent, cfg *config.Config) (*loop, error) {
 	}
 	measurer, err := monitor.Open(a.Log)
 	if err != nil {
+		l.pods.close()
 		return nil, err
 	}
 	l.host = &host{agent: a, monitor: measurer, cgroups: cgroup.NewManager(a.mounts, save), observed: time.Now()}
@@ -84,6 +86,7 @@ func newLoop(a *agent, cfg *config.Config) (*loop, error) {
 	a.board.start()
 	l.pace()
 	if l.timer, err = timerfd.New(); err != nil {
+		l.pods.close()
 		return nil, errors.Join(err, measurer.Close())
 	}
 	if err = l.sync(); err == nil {
@@ -109,6 +112,9 @@ func (l *loop) adopt(cfg *config.Config) error {
 		return err
 	}
 	newPolicy, err := l.Policy(cfg)
+	if err == nil {
+		err = l.pods.adopt(l.agent, cfg)
+	}
 	if err == nil {
 		l.config, l.newPolicy, l.plan = cfg, newPolicy, control.Plan{}
 	}
@@ -329,5 +335,6 @@ func (l *loop) release() error {
 func (l *loop) close() error {
 	err := l.release()
 	l.endpoints.close()
+	l.pods.close()
 	return errors.Join(err, l.timer.Close())
 }

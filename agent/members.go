@@ -63,6 +63,9 @@ func (h *host) follow(cfg *config.Config, names config.Cgroups) (err error) {
 			Name: s.Name, Dir: dir(s.cgroup, s.Member), Target: s.Target(),
 			Ports: s.Ports, IgnorePorts: s.IgnorePorts, Ceiling: s.Ceiling, DPDK: s.DPDKSocket,
 		}
+		if s.SocketCgroup != "" {
+			s.spec.SocketDir = filepath.Join(h.mounts.Unified, s.SocketCgroup)
+		}
 		h.services, members = append(h.services, s), append(members, &s.member)
 	}
 	for i, settings := range cfg.Batch {

@@ -94,6 +94,7 @@ func Inspect(cfg *config.Config, mounts cgroupfs.Mounts) ([]cgroup.Problem, erro
 // sync catches up with the host and the config, and puts the placement in force again.
 func (l *loop) sync() error {
 	began, rescued := time.Now(), l.wasRescued()
+	l.config = l.pods.config(l.agent)
 	names, err := l.units.resolve(l.config)
 	if err != nil {
 		return err
@@ -191,6 +192,7 @@ func (h *host) bind(plan *control.Plan) {
 			Name: s.Name, Target: s.Target(), Exclusive: s.exclusive, Priority: s.Priority, CPUs: s.group.Allowed,
 			Cores: s.Manages(config.Cores), Ways: s.Manages(config.Ways),
 			Min: policy.Share{Cores: s.MinCores, Ways: s.MinWays}, Max: policy.Share{Cores: s.MaxCores, Ways: s.MaxWays},
+			Quota: control.Quota{Name: s.Namespace.Name, Cores: s.Namespace.MaxCores},
 		})
 	}
 	for _, b := range h.batch {
