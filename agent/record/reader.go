@@ -7,7 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"os"
+	"runtime"
+	"slices"
+	"sync"
 	"syscall"
 )
 
@@ -35,32 +39,67 @@ func Read(r io.Reader, visit func(*Entry)) error {
 	lines.Buffer(nil, maxLine)
 	var broken error
 	started := false
-	for number := 1; lines.Scan(); number++ {
-		line := lines.Bytes()
-		header := bytes.HasPrefix(line, []byte(magic))
+	for l := range decoded(lines) {
 		switch {
-		case len(line) == 0:
-			continue
-		case !started && !header:
+		case !started && !l.header:
 			return errNotRecording
-		case broken != nil && !header:
+		case broken != nil && !l.header:
 			return broken
-		}
-		var entry Entry
-		err := json.Unmarshal(line, &entry)
-		if header && entry.Version != 0 && entry.Version != formatVersion {
+		case l.header && l.entry.Version != 0 && l.entry.Version != formatVersion:
 			return fmt.Errorf("line %d: the run has format version %d and this tailor reads version %d: use the tailor that wrote it",
-				number, entry.Version, formatVersion)
+				l.number, l.entry.Version, formatVersion)
 		}
-		if broken = nil; err != nil || header != (entry.Run != nil) {
-			broken = fmt.Errorf("line %d is damaged: delete it to read the rest", number)
+		if broken = nil; l.err != nil || l.header != (l.entry.Run != nil) {
+			broken = fmt.Errorf("line %d is damaged: delete it to read the rest", l.number)
 			continue
 		}
 		started = true
-		visit(&entry)
+		visit(&l.entry)
 	}
 	if err := lines.Err(); err != nil || started {
 		return err
 	}
 	return errNotRecording
+}
+
+type line struct {
+	number int
+	text   []byte
+	header bool
+	entry  Entry
+	err    error
+}
+
+// decoded yields the lines that are not empty, in order. Decoding is nearly all the work of reading, so
+// every core shares in it.
+func decoded(lines *bufio.Scanner) iter.Seq[*line] {
+	const bytesPerCore = 256 << 10
+	return func(yield func(*line) bool) {
+		cores := runtime.GOMAXPROCS(0)
+		for number, more := 0, true; more; {
+			var batch []*line
+			for size := 0; size < cores*bytesPerCore; {
+				if more = lines.Scan(); !more {
+					break
+				}
+				if number++; len(lines.Bytes()) > 0 {
+					batch, size = append(batch, &line{number: number, text: bytes.Clone(lines.Bytes())}), size+len(lines.Bytes())
+				}
+			}
+			var decoders sync.WaitGroup
+			for share := range slices.Chunk(batch, len(batch)/cores+1) {
+				decoders.Go(func() {
+					for _, l := range share {
+						l.header, l.err = bytes.HasPrefix(l.text, []byte(magic)), json.Unmarshal(l.text, &l.entry)
+					}
+				})
+			}
+			decoders.Wait()
+			for _, l := range batch {
+				if !yield(l) {
+					return
+				}
+			}
+		}
+	}
 }

@@ -5,9 +5,13 @@ import (
 	"context"
 	"math"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sort"
+	"sync"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"tailor/agent/control"
 	"tailor/bench/qos"
@@ -35,8 +39,10 @@ var (
 type Oracle struct {
 	scenario *scenario.Scenario
 	host     *policy.Observation
-	trials   map[trial]outcome
-	err      error
+
+	mu     sync.Mutex // guards what follows while curves are measured
+	trials map[trial]outcome
+	err    error
 }
 
 // trial is one service alone with batch, at a steady load and a fixed share.
@@ -84,11 +90,17 @@ type curve [loadLevels]struct{ cores, ways float64 }
 
 func (o *Oracle) curves(ctx context.Context, tolerance float64) []curve {
 	curves := make([]curve, len(o.scenario.Services))
+	var points errgroup.Group
+	points.SetLimit(runtime.GOMAXPROCS(0))
 	for i := range curves {
 		for level := range loadLevels {
-			curves[i][level].cores, curves[i][level].ways = o.bestShare(ctx, i, level, tolerance)
+			points.Go(func() error {
+				curves[i][level].cores, curves[i][level].ways = o.bestShare(ctx, i, level, tolerance)
+				return nil
+			})
 		}
 	}
+	_ = points.Wait() // a failure is in o.err
 	return curves
 }
 
@@ -126,7 +138,10 @@ func (o *Oracle) bestShare(ctx context.Context, service, level int, tolerance fl
 }
 
 func (o *Oracle) measure(ctx context.Context, t trial) outcome {
-	if known, ok := o.trials[t]; ok {
+	o.mu.Lock()
+	known, ok := o.trials[t]
+	o.mu.Unlock()
+	if ok {
 		return known
 	}
 	// Stalls and steal come whatever the allocation, so they are left out of its curves.
@@ -138,6 +153,8 @@ func (o *Oracle) measure(ctx context.Context, t trial) outcome {
 	steady.Duration = max(time.Duration(trialRequests/rate*float64(time.Second)), time.Second)
 
 	result, err := Run(ctx, &steady, 0, fixed([]policy.Share{t.share})(), control.Options{})
+	o.mu.Lock()
+	defer o.mu.Unlock()
 	o.err = cmp.Or(o.err, err)
 	o.trials[t] = outcome{result.Late, result.Batch}
 	return o.trials[t]
