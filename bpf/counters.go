@@ -19,8 +19,8 @@ const (
 	firstSlot = 1
 	slotCount = len(countersCpuRow{}.RestUntil)
 
-	// MaxThreads is how many threads the tracked cgroups can hold together. The C code has it as THREADS.
-	MaxThreads = 1 << 16
+	// maxThreads is how many threads the tracked cgroups can hold together. The C code has it as THREADS.
+	maxThreads = 1 << 16
 
 	// sweepLifetime lets the reads of one step share a sweep.
 	sweepLifetime = 5 * time.Millisecond
@@ -60,8 +60,13 @@ type counterOptions struct {
 }
 
 // LoadCounters loads and attaches the programs. Call Mend about once a second, and Close at the end.
-func LoadCounters() (*Counters, error) {
-	return loadCountersWith(counterOptions{hardwareEvents(), true, timerPeriod, MaxThreads})
+// Counting hardware events, where there is a PMU, costs every context switch of the host something.
+func LoadCounters(countEvents bool) (*Counters, error) {
+	options := counterOptions{tryTimes: true, period: timerPeriod, threads: maxThreads}
+	if countEvents {
+		options.events = hardwareEvents()
+	}
+	return loadCountersWith(options)
 }
 
 func loadCountersWith(options counterOptions) (_ *Counters, err error) {
@@ -184,7 +189,7 @@ func (c *Counters) mendThreads() error {
 	if err := errors.Join(c.survey(), c.objects.Refused.Get(&stillRefused)); err != nil || stillRefused == refused {
 		return err
 	}
-	return fmt.Errorf("the CPU time and wait of %d threads are left out, since the cgroups hold more than %d", stillRefused-refused, MaxThreads)
+	return fmt.Errorf("the CPU time and wait of %d threads are left out, since the cgroups hold more than %d", stillRefused-refused, maxThreads)
 }
 
 var started = time.Now()

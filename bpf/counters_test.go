@@ -28,7 +28,7 @@ var clockAsCycles = perfEvent{event: pmu.Cycles, kind: unix.PERF_TYPE_SOFTWARE, 
 
 func openCounters(t testing.TB, events []perfEvent, tryTimes bool) *Counters {
 	t.Helper()
-	return openCountersFor(t, events, tryTimes, MaxThreads)
+	return openCountersFor(t, events, tryTimes, maxThreads)
 }
 
 func openCountersFor(t testing.TB, events []perfEvent, tryTimes bool, threads uint64) *Counters {

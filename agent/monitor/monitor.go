@@ -62,12 +62,15 @@ type Monitor struct {
 }
 
 // Open loads the programs. Where the host cannot run them, the error is a *bpf.UnavailableError.
-func Open(log *slog.Logger) (*Monitor, error) {
+func Open(log *slog.Logger) (*Monitor, error) { return OpenCounting(log, true) }
+
+// OpenCounting is Open with a choice of whether to count hardware events.
+func OpenCounting(log *slog.Logger, events bool) (*Monitor, error) {
 	sockets, err := bpf.LoadSockets()
 	if err != nil {
 		return nil, err
 	}
-	counters, err := bpf.LoadCounters()
+	counters, err := bpf.LoadCounters(events)
 	if err != nil {
 		return nil, errors.Join(err, sockets.Close())
 	}

@@ -74,7 +74,7 @@ func BenchmarkUnwatchedSwitches(b *testing.B) {
 	tracked, cpu := testenv.Scratch(b), bench.Rig.CPUs[0].ID
 	var lost, trips []float64
 	for b.Loop() {
-		before, with, after, err := switchRates([2]int{cpu, cpu}, tracked.Dir())
+		before, with, after, err := switchRates([2]int{cpu, cpu}, tracked.Dir(), true)
 		if err != nil {
 			b.Fatal(err)
 		}

@@ -12,17 +12,33 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"tailor/bench/rig"
 	"tailor/bpf"
 )
 
 // unwatched measures what the counter programs cost threads that do nothing but switch, while another
-// cgroup is tracked. On two CPUs each switch is to or from the idle task, which is a longer path.
+// cgroup is tracked. On two CPUs each switch is to or from the idle task.
 func (b *Bench) unwatched(ctx context.Context) (err error) {
 	tracked, err := b.Rig.Group("tracked", b.Rig.CPUs.Set())
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, tracked.Remove()) }()
+	counters, err := bpf.LoadCounters(true)
+	if err != nil {
+		return err
+	}
+	hasPMU := counters.HasPMU()
+	if err := counters.Close(); err != nil {
+		return err
+	}
+	if err := b.timeSwitches(ctx, tracked, false, ""); err != nil || !hasPMU {
+		return err
+	}
+	return b.timeSwitches(ctx, tracked, true, ", with PMU")
+}
+
+func (b *Bench) timeSwitches(ctx context.Context, tracked rig.Group, events bool, suffix string) error {
 	first, second := b.Rig.CPUs[0].ID, b.Rig.CPUs[len(b.Rig.CPUs)-1].ID
 	for _, placement := range []struct {
 		name string
@@ -30,25 +46,25 @@ func (b *Bench) unwatched(ctx context.Context) (err error) {
 	}{{"one CPU", [2]int{first, first}}, {"two CPUs", [2]int{first, second}}} {
 		var trips, lost []float64
 		err := b.rounds(ctx, func() error {
-			before, with, after, err := switchRates(placement.cpus, tracked.Dir())
+			before, with, after, err := switchRates(placement.cpus, tracked.Dir(), events)
 			trips, lost = append(trips, 2e6/(before+after)), append(lost, percentLost(before, with, after))
 			return err
 		})
 		if err != nil {
 			return err
 		}
-		b.report("pipe round trip on "+placement.name, "µs", 0, trips...)
-		b.report("round trips lost on "+placement.name, "%", 1, lost...)
+		b.report("pipe round trip on "+placement.name+suffix, "µs", 0, trips...)
+		b.report("round trips lost on "+placement.name+suffix, "%", 1, lost...)
 	}
 	return nil
 }
 
 // switchRates returns the round trips a second before, with and after the counter programs.
-func switchRates(cpus [2]int, tracked string) (before, with, after float64, err error) {
+func switchRates(cpus [2]int, tracked string, events bool) (before, with, after float64, err error) {
 	if before, err = pingPong(cpus); err != nil {
 		return 0, 0, 0, err
 	}
-	counters, err := bpf.LoadCounters()
+	counters, err := bpf.LoadCounters(events)
 	if err != nil {
 		return 0, 0, 0, err
 	}
