@@ -1,7 +1,6 @@
 package watch
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -9,8 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
@@ -63,7 +60,7 @@ func (w *Watcher) Command(ctx context.Context, argv []string, output io.Writer) 
 	}
 	exited := make(chan error, 1)
 	go func() { exited <- command.Wait() }()
-	alive := func() bool { return len(exited) == 0 || populated(scratch) }
+	alive := func() bool { return len(exited) == 0 || scratch.Populated() }
 
 	total, err = w.follow(ctx, []*monitor.Group{group}, w.Report, alive)
 	if !alive() && ctx.Err() == nil {
@@ -72,11 +69,7 @@ func (w *Watcher) Command(ctx context.Context, argv []string, output io.Writer) 
 		}
 		return total, err
 	}
-	_ = command.Process.Signal(syscall.SIGTERM) // it may have ended
-	terminateOthers(scratch, command.Process.Pid)
-	for deadline := time.Now().Add(grace); alive() && time.Now().Before(deadline); {
-		time.Sleep(10 * time.Millisecond)
-	}
+	scratch.Terminate(grace)
 	return total, err
 }
 
@@ -116,19 +109,4 @@ func startJanitor(scratch *cgroupfs.Scratch) (dismiss func(), err error) {
 		_ = janitor.Process.Kill() // it may have been killed already
 		_ = janitor.Wait()
 	}, nil
-}
-
-func populated(scratch *cgroupfs.Scratch) bool {
-	events, _ := os.ReadFile(filepath.Join(scratch.Dir(), "cgroup.events"))
-	return bytes.Contains(events, []byte("populated 1"))
-}
-
-// terminateOthers reaches the processes that the first one left behind or would not stop itself.
-func terminateOthers(scratch *cgroupfs.Scratch, first int) {
-	processes, _ := os.ReadFile(filepath.Join(scratch.Dir(), "cgroup.procs"))
-	for field := range strings.FieldsSeq(string(processes)) {
-		if pid, _ := strconv.Atoi(field); pid > 0 && pid != first {
-			_ = syscall.Kill(pid, syscall.SIGTERM) // it may have ended
-		}
-	}
 }
