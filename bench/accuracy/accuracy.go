@@ -69,17 +69,7 @@ type Row struct {
 
 // Compare starts a case's server and reports a row for each level. A case with the cheapest request has
 // only the first.
-func (l *Lab) Compare(ctx context.Context, c Case, levels []Level, length time.Duration, report func(Row)) (err error) {
-	awake, err := l.rig.Group("awake", l.ClientCPU)
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, awake.Remove()) }()
-	// A sleeping CPU is slow to wake, which would add to the client's figure at both ends.
-	_, err = l.rig.StartBatch(ctx, awake, "cpu", 1)
-	if err := errors.Join(err, awake.MakeIdle()); err != nil {
-		return err
-	}
+func (l *Lab) Compare(ctx context.Context, c Case, levels []Level, length time.Duration, report func(Row)) error {
 	return l.serving(ctx, c.server, func(server rig.Server) error {
 		cost, err := l.rig.CPUPerRequest(ctx, server, l.ClientCPU, min(length, time.Second))
 		if err != nil {
@@ -108,6 +98,7 @@ func (l *Lab) compareAt(ctx context.Context, c Case, level Level, server rig.Ser
 		// The pause keeps what the probe made of the handshakes apart.
 		Schedule: loadgen.Schedule{loadgen.Steady(0, 2*rig.Settling), loadgen.Steady(rate, length)},
 		Seed:     1, Percentile: target.Percentile, Latency: target.Latency, Drain: time.Minute,
+		Spin: true, // waking up would add to the client's figure at both ends
 	}
 	config.Connections, config.Depth = c.connections(level)
 	row := Row{Case: c.Name, Style: c.Style, Level: level.Name}

@@ -2,6 +2,7 @@ package loadgen
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"tailor/bench/qos"
@@ -11,7 +12,8 @@ import (
 // request holds times as offsets from the start of the run.
 type request struct {
 	due, written time.Duration
-	held         bool // no connection was free when it fell due
+	held         bool         // no connection was free when it fell due
+	departed     atomic.Int64 // by the kernel's timestamp, as in socket
 }
 
 // ledger accounts for every request of a run.
@@ -26,6 +28,7 @@ type ledger struct {
 	unanswered                     map[time.Duration]uint64
 	requests, held, recentRequests uint64
 	latency, fromWrite, sendLag    samples
+	stamped, own                   samples
 	recent                         hist.Histogram // sorting would hold up the requests
 }
 
@@ -38,7 +41,7 @@ func newLedger(config Config) *ledger {
 }
 
 // open enters a request that has fallen due.
-func (l *ledger) open(due time.Duration) request {
+func (l *ledger) open(due time.Duration) *request {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	l.tally.Due(due)
@@ -50,10 +53,10 @@ func (l *ledger) open(due time.Duration) request {
 	if held {
 		l.held++
 	}
-	return request{due: due, held: held}
+	return &request{due: due, held: held}
 }
 
-func (l *ledger) answer(r request, now time.Duration) {
+func (l *ledger) answer(r *request, now time.Duration, arrived int64) {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	l.outstanding--
@@ -65,6 +68,10 @@ func (l *ledger) answer(r request, now time.Duration) {
 	l.latency.add(now - r.due)
 	l.recent.Add(now - r.due)
 	l.fromWrite.add(now - r.written)
+	if departed := r.departed.Load(); departed != 0 && arrived > departed {
+		l.stamped.add(time.Duration(arrived - departed))
+		l.own.add(now - r.due - time.Duration(arrived-departed))
+	}
 	if !r.held {
 		l.sendLag.add(r.written - r.due)
 	}
@@ -107,6 +114,8 @@ func (l *ledger) result() Result {
 		Progress:  Progress{Seconds: now.Seconds(), Requests: l.requests, Answered: answered, Percentiles: l.latency.percentiles()},
 		FromWrite: l.fromWrite.percentiles(),
 		SendLag:   l.sendLag.percentiles(),
+		Stamped:   l.stamped.percentiles(),
+		Own:       l.own.percentiles(),
 		Held:      l.held,
 		QoS:       l.tally.Share(),
 	}

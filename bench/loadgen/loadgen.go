@@ -32,6 +32,9 @@ type Config struct {
 	Latency    time.Duration
 	// Drain is how long to wait for replies after the schedule ends.
 	Drain time.Duration
+	// Spin keeps a CPU busy, so that no time is lost in waking up to send or to read, and takes the
+	// kernel's timestamps to show what is lost all the same.
+	Spin bool
 	// Progress, if set, is called when sending begins and then every second.
 	Progress func(Progress)
 }
@@ -43,7 +46,7 @@ const backlogLimit = 1 << 16
 type generator struct {
 	Config
 	*ledger
-	backlog chan request
+	backlog chan *request
 }
 
 // Run sends the load. If ctx ends first, it returns what it has so far.
@@ -59,13 +62,13 @@ func Run(ctx context.Context, config Config) (Result, error) {
 	group, running := errgroup.WithContext(running)
 	var links []link
 	for range config.Connections {
-		l, err := config.Target.connect(running)
+		l, err := config.Target.connect(running, config.Spin)
 		if err != nil {
 			return Result{}, err
 		}
 		links = append(links, l)
 	}
-	g := generator{Config: config, ledger: newLedger(config), backlog: make(chan request, backlogLimit)}
+	g := generator{Config: config, ledger: newLedger(config), backlog: make(chan *request, backlogLimit)}
 	for _, l := range links {
 		group.Go(func() error { return g.keepConnected(running, l) })
 	}
@@ -81,7 +84,7 @@ func Run(ctx context.Context, config Config) (Result, error) {
 
 // follow releases each request when it is due, and then waits for the last replies.
 func (g *generator) follow(ctx context.Context) error {
-	clock, err := newTimer()
+	clock, err := newClock(g.Spin)
 	if err != nil {
 		return err
 	}
@@ -93,12 +96,12 @@ func (g *generator) follow(ctx context.Context) error {
 	var nextReport time.Duration
 	reach := func(at time.Duration) bool {
 		for ; g.Progress != nil && nextReport <= at; nextReport += time.Second {
-			if clock.sleepUntil(g.start.Add(nextReport)) != nil {
+			if clock.SleepUntil(g.start.Add(nextReport)) != nil {
 				return false
 			}
 			g.Progress(g.progress(nextReport))
 		}
-		return clock.sleepUntil(g.start.Add(at)) == nil
+		return clock.SleepUntil(g.start.Add(at)) == nil
 	}
 	for due := range g.Schedule.Arrivals(g.Seed) {
 		if !reach(due) {
@@ -122,7 +125,7 @@ func (g *generator) keepConnected(ctx context.Context, l link) error {
 	for {
 		err := g.carry(ctx, l)
 		if hungUp(err) {
-			l, err = g.Target.connect(ctx)
+			l, err = g.Target.connect(ctx, g.Spin)
 		}
 		select {
 		case <-ctx.Done():
@@ -155,10 +158,14 @@ func (g *generator) carry(ctx context.Context, l link) error {
 			}
 			select {
 			case r := <-g.backlog:
-				r.written = time.Since(g.start)
+				writing := time.Now()
+				r.written = writing.Sub(g.start)
 				inFlight.Store(n, r)
 				if err := l.send(); err != nil {
 					return err
+				}
+				if departed := l.socket.departed.Load(); departed >= writing.UnixNano() {
+					r.departed.Store(departed)
 				}
 			case <-ctx.Done():
 				return nil
@@ -180,7 +187,7 @@ func (g *generator) carry(ctx context.Context, l link) error {
 			if !asked {
 				return errors.New("the server sent a reply that answers no request")
 			}
-			g.answer(r.(request), now.Sub(g.start))
+			g.answer(r.(*request), now.Sub(g.start), l.socket.arrived.Load())
 			if err != nil {
 				return err
 			}

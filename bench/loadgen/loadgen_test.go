@@ -68,6 +68,19 @@ func TestSlowServerDoesNotSlowTheLoad(t *testing.T) {
 	}
 }
 
+func TestTheKernelsTimestampSplitsTheLatency(t *testing.T) {
+	const pause = 2 * time.Millisecond
+	config := brief(t, lineServer(t, func(conn net.Conn) {
+		time.Sleep(pause)
+		_, _ = io.WriteString(conn, "done\n")
+	}))
+	config.Spin = true
+	r, err := Run(t.Context(), config)
+	if err != nil || r.Answered != scheduled(config) || r.Stamped.P50.Duration() < pause || r.Stamped.P50 > r.P999 || r.Own.P50 <= 0 {
+		t.Errorf("%+v, %v", r, err)
+	}
+}
+
 func TestUnansweredRequestsAreLate(t *testing.T) {
 	config := brief(t, lineServer(t, func(net.Conn) {}))
 	config.Drain = 100 * time.Millisecond

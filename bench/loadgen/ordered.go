@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/http"
 	"strconv"
 	"strings"
 )
@@ -27,7 +26,7 @@ type ordered struct {
 }
 
 func newOrdered(conn net.Conn, request string, skipReply func(*bufio.Reader) error) *ordered {
-	return &ordered{conn: conn, replies: bufio.NewReaderSize(conn, 16<<10), request: []byte(request), skipReply: skipReply}
+	return &ordered{conn: conn, replies: bufio.NewReaderSize(conn, 32<<10), request: []byte(request), skipReply: skipReply}
 }
 
 func (o *ordered) send() error {
@@ -106,26 +105,6 @@ func skipMemcachedReply(r *bufio.Reader) error {
 			return err
 		}
 	}
-}
-
-func openHTTP(conn net.Conn, t *Target) (session, error) {
-	request := fmt.Sprintf("GET %s HTTP/1.1\r\nHost: %s\r\nAccept-Encoding: gzip\r\n\r\n", t.url.RequestURI(), t.url.Host)
-	return newOrdered(conn, request, skipHTTPReply), nil
-}
-
-func skipHTTPReply(r *bufio.Reader) error {
-	reply, err := http.ReadResponse(r, nil)
-	if err != nil {
-		return err
-	}
-	defer reply.Body.Close()
-	if reply.StatusCode >= http.StatusBadRequest {
-		return refusal([]byte(reply.Status))
-	}
-	if _, err = io.Copy(io.Discard, reply.Body); err == nil && reply.Close {
-		return errLastReply
-	}
-	return err
 }
 
 // openPostgres logs in without a password and sends simple queries.

@@ -47,6 +47,10 @@ type Result struct {
 	Progress
 	// FromWrite times the answered requests from just before they were written, not from when they were due.
 	FromWrite Percentiles `json:"from_write"`
+	// Stamped times them, with Config.Spin, from the kernel's timestamp on the request's last packet to that
+	// on the reply's. Own is the rest of each one's latency, which the generator spent.
+	Stamped Percentiles `json:"stamped,omitzero"`
+	Own     Percentiles `json:"own,omitzero"`
 	// SendLag is how late the generator wrote the requests that found a connection free.
 	SendLag Percentiles `json:"send_lag"`
 	// Held counts the other requests, which waited in the generator.

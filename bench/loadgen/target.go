@@ -85,11 +85,12 @@ const connectPatience = 30 * time.Second
 // link is a connection that has finished its handshakes.
 type link struct {
 	session
-	close func()
+	socket *socket
+	close  func()
 }
 
 // connect opens a link, which closes by itself when ctx ends.
-func (t *Target) connect(ctx context.Context) (link, error) {
+func (t *Target) connect(ctx context.Context, stamps bool) (link, error) {
 	dialer := net.Dialer{Timeout: connectPatience, KeepAlive: -1}
 	tcp, err := dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, t.address)
 	if err != nil {
@@ -97,20 +98,19 @@ func (t *Target) connect(ctx context.Context) (link, error) {
 	}
 	forget := context.AfterFunc(ctx, func() { tcp.Close() })
 	l := link{close: func() { forget(); tcp.Close() }}
-	if l.session, err = t.greet(tcp); err != nil {
+	if l.socket, err = newSocket(tcp, stamps); err == nil {
+		l.session, err = t.greet(l.socket)
+	}
+	if err != nil {
 		l.close()
 		return link{}, fmt.Errorf("open a %s session with %s: %w", t.url.Scheme, t.address, err)
 	}
 	return l, nil
 }
 
-func (t *Target) greet(tcp *net.TCPConn) (session, error) {
-	raw, err := tcp.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	defer time.AfterFunc(connectPatience, func() { tcp.Close() }).Stop()
-	var conn net.Conn = socket{tcp, raw}
+func (t *Target) greet(plain *socket) (session, error) {
+	defer time.AfterFunc(connectPatience, func() { plain.Close() }).Stop()
+	var conn net.Conn = plain
 	if t.protocol.tls != "" {
 		// The peer is on this machine, and a test server signs its own certificate.
 		secure := tls.Client(conn, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{t.protocol.tls}})
@@ -124,7 +124,7 @@ func (t *Target) greet(tcp *net.TCPConn) (session, error) {
 
 // Ask sends one request on a new connection and waits for its reply.
 func (t *Target) Ask(ctx context.Context) error {
-	l, err := t.connect(ctx)
+	l, err := t.connect(ctx, false)
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"runtime"
 	"strconv"
@@ -16,12 +15,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"tailor/agent/topology"
+	"tailor/internal/timerfd"
 )
 
 // RunDedicated is Run for a process that does nothing else. It leaves the process with one running
 // thread at a time and, given root, in the real-time class. The generator then sends on time however busy
-// the CPUs are, and since it sleeps between requests it takes only what they cost. It runs on the
-// given CPUs, or anywhere if there are none.
+// the CPUs are, and since it sleeps between requests it takes only what they cost, unless it is
+// told to spin. It runs on the given CPUs, or anywhere if there are none.
 func RunDedicated(ctx context.Context, config Config, cpus topology.CPUSet) (Total, error) {
 	runtime.GOMAXPROCS(1)
 	if !cpus.Empty() {
@@ -33,15 +33,27 @@ func RunDedicated(ctx context.Context, config Config, cpus topology.CPUSet) (Tot
 			return Total{}, fmt.Errorf("move the generator to CPUs %v: %w", cpus, err)
 		}
 	}
-	refused := eachThread(func(id int) error {
-		return unix.SchedSetAttr(id, &unix.SchedAttr{Policy: unix.SCHED_RR, Priority: 1}, 0)
-	})
-	total := Total{Total: true, RealTime: refused == nil}
+	total := Total{Total: true, RealTime: hurry(config.Spin)}
 	start, before := time.Now(), cpuTime()
 	var err error
 	total.Result, err = Run(ctx, config)
 	total.CPUCores = (cpuTime() - before).Seconds() / time.Since(start).Seconds()
 	return total, err
+}
+
+// hurry takes what priority it may, and reports whether that is real-time.
+func hurry(spin bool) bool {
+	class := unix.SchedAttr{Policy: unix.SCHED_RR, Priority: 1}
+	if spin {
+		// The kernel would stop a real-time thread that spins, for 50 ms in each second.
+		class = unix.SchedAttr{Policy: unix.SCHED_NORMAL, Nice: -15}
+	}
+	granted := eachThread(func(id int) error { return unix.SchedSetAttr(id, &class, 0) }) == nil
+	if spin && os.Geteuid() == 0 {
+		// Otherwise a connection's first requests wait for its buffers to be paged in.
+		_ = unix.Mlockall(unix.MCL_CURRENT | unix.MCL_FUTURE) // it only saves time
+	}
+	return granted && !spin
 }
 
 func cpuTime() time.Duration {
@@ -61,69 +73,39 @@ func eachThread(change func(id int) error) error {
 	return err
 }
 
-// timer wakes a goroutine through a timerfd. Go's own timers round a short sleep up to a millisecond.
-type timer struct {
-	*os.File
+// clock wakes a goroutine at a time. Once it is closed, sleeping fails.
+type clock interface {
+	SleepUntil(time.Time) error
+	io.Closer
+}
+
+func newClock(spin bool) (clock, error) {
+	if !spin {
+		return timerfd.New()
+	}
+	fd, err := unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("make an event: %w", err)
+	}
+	file := os.NewFile(uintptr(fd), "event")
+	raw, err := file.SyscallConn()
+	return spinner{file, raw}, err
+}
+
+// spinner waits for an event that it has just raised, again and again. Unlike a bare loop, that keeps
+// the runtime polling the network, so a reply is also read at once.
+type spinner struct {
+	io.Closer
 	raw syscall.RawConn
 }
 
-func newTimer() (*timer, error) {
-	fd, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC)
-	if err != nil {
-		return nil, fmt.Errorf("make a timer: %w", err)
-	}
-	file := os.NewFile(uintptr(fd), "timer")
-	raw, err := file.SyscallConn()
-	return &timer{file, raw}, err
-}
-
-// sleepUntil fails once the timer is closed.
-func (t *timer) sleepUntil(when time.Time) error {
-	return t.raw.Read(func(fd uintptr) bool {
-		left := time.Until(when)
-		if left <= 0 {
+func (s spinner) SleepUntil(when time.Time) error {
+	one := uint64(1)
+	return s.raw.Read(func(fd uintptr) bool {
+		if time.Until(when) <= 0 {
 			return true
 		}
-		spec := unix.ItimerSpec{Value: unix.NsecToTimespec(int64(left))}
-		_, _, errno := unix.RawSyscall6(unix.SYS_TIMERFD_SETTIME, fd, 0, uintptr(unsafe.Pointer(&spec)), 0, 0, 0)
+		_, _, errno := unix.RawSyscall(unix.SYS_WRITE, fd, uintptr(unsafe.Pointer(&one)), unsafe.Sizeof(one))
 		return errno != 0
 	})
-}
-
-// socket reads and writes without telling the Go scheduler. The calls never block, and each announced
-// one would wake the runtime's monitor thread, which then polls every 20 µs on the service's CPUs.
-type socket struct {
-	net.Conn
-	raw syscall.RawConn
-}
-
-func (s socket) Read(p []byte) (int, error) {
-	n, err := transfer(s.raw.Read, unix.SYS_READ, p)
-	if n == 0 && err == nil {
-		return 0, io.EOF
-	}
-	return n, err
-}
-
-func (s socket) Write(p []byte) (sent int, err error) {
-	for n := 0; sent < len(p) && err == nil; sent += n {
-		n, err = transfer(s.raw.Write, unix.SYS_WRITE, p[sent:])
-	}
-	return sent, err
-}
-
-func transfer(whenReady func(func(uintptr) bool) error, call uintptr, p []byte) (int, error) {
-	var n uintptr
-	var errno unix.Errno
-	err := whenReady(func(fd uintptr) bool {
-		n, _, errno = unix.RawSyscall(call, fd, uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)))
-		return errno != unix.EAGAIN
-	})
-	switch {
-	case err != nil:
-		return 0, err
-	case errno != 0:
-		return 0, errno
-	}
-	return int(n), nil
 }

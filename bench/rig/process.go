@@ -198,7 +198,7 @@ func (r *Rig) Load(ctx context.Context, server Server, config loadgen.Config, cp
 	args := []string{"bench", "load", server.URL, "--json"}
 	for flag, value := range map[string]any{
 		"request": server.Request, "rate": config.Schedule, "seed": config.Seed, "connections": config.Connections, "depth": config.Depth,
-		"percentile": config.Percentile, "latency": config.Latency, "drain": config.Drain, "cpus": cpus,
+		"percentile": config.Percentile, "latency": config.Latency, "drain": config.Drain, "cpus": cpus, "spin": config.Spin,
 	} {
 		args = append(args, fmt.Sprintf("--%s=%v", flag, value))
 	}

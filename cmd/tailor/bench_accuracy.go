@@ -69,7 +69,7 @@ func accuracyCommand() *cobra.Command {
 }
 
 const (
-	accuracyRow = "%-16s %-9s %8v %7s %8v %8v %7s %8v %8v %7s  %-12s %s\n"
+	accuracyRow = "%-16s %-9s %8v %7s %8v %8v %8v %7s %8v %8v %8v %7s  %-12s %s\n"
 	countRow    = "%-16s %8v %8v %8s  %s\n"
 )
 
@@ -82,8 +82,9 @@ func (run *accuracyRun) all(ctx context.Context, notes io.Writer, lab *accuracy.
 		return lack == nil
 	}
 	if !run.asJSON && len(run.cases) > 0 {
-		fmt.Fprintf(run.out, "Servers run on CPU %v and the open-loop client on CPU %v. Errors are the probe's, relative to the client.\n\n", lab.ServerCPU, lab.ClientCPU)
-		fmt.Fprintf(run.out, accuracyRow, "case", "load", "requests", "error", "p50", "probe", "error", "p99", "probe", "error", "probe says", "missed")
+		fmt.Fprintf(run.out, "Servers run on CPU %v and the open-loop client on CPU %v. Errors are the probe's, relative to the client.\n"+
+			"\"stamped\" is the client's figure by the kernel's timestamps, without its own time to write and read.\n\n", lab.ServerCPU, lab.ClientCPU)
+		fmt.Fprintf(run.out, accuracyRow, "case", "load", "requests", "error", "p50", "stamped", "probe", "error", "p99", "stamped", "probe", "error", "probe says", "missed")
 	}
 	for _, c := range run.cases {
 		if !available(c.Name, lab.Check(c)) {
@@ -129,8 +130,8 @@ func (run *accuracyRun) verdict(misses []string) string {
 func (run *accuracyRun) printRow(r accuracy.Row) {
 	p50, p99 := loadgen.Micros(r.Probe.P50), loadgen.Micros(r.Probe.P99)
 	_ = run.emit(r, accuracyRow, r.Case, r.Level, r.Client.Answered, fmt.Sprintf("%+.1f%%", 100*accuracy.Error(r.Probe.Requests, r.Client.Answered)),
-		r.Client.P50, p50, fmt.Sprintf("%+.1f%%", 100*accuracy.Error(p50, r.Client.P50)),
-		r.Client.P99, p99, fmt.Sprintf("%+.1f%%", 100*accuracy.Error(p99, r.Client.P99)), r.Probe.State, run.verdict(r.Misses))
+		r.Client.P50, r.Client.Stamped.P50, p50, fmt.Sprintf("%+.1f%%", 100*accuracy.Error(p50, r.Client.P50)),
+		r.Client.P99, r.Client.Stamped.P99, p99, fmt.Sprintf("%+.1f%%", 100*accuracy.Error(p99, r.Client.P99)), r.Probe.State, run.verdict(r.Misses))
 }
 
 func (run *accuracyRun) printCount(c accuracy.Count) {

@@ -64,6 +64,7 @@ func loadCommand() *cobra.Command {
 	flags.DurationVar(&config.Latency, "latency", 10*time.Millisecond, "latency of the target, for QoS")
 	flags.DurationVar(&config.Drain, "drain", 2*time.Second, "how long to wait for replies at the end")
 	flags.TextVar(&cpus, "cpus", cpus, "`list` of CPUs to run on, such as 0-1 (default any)")
+	flags.BoolVar(&config.Spin, "spin", false, "keep a CPU busy, so as to lose no time in waking up")
 	flags.BoolVar(&asJSON, "json", false, "print JSON Lines")
 	return command
 }
