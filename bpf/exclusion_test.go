@@ -102,6 +102,25 @@ func TestNextLongPollOfAConnectionIsNeverInFlight(t *testing.T) {
 	})
 }
 
+func TestCeilingLeavesOutALongPollBesideOtherRequests(t *testing.T) {
+	t.Parallel()
+	group := testenv.Scratch(t)
+	const target = 5 * work
+	with, without := measure(t, group, Options{Target: target, Ceiling: time.Hour}), measureWith(t, ownSockets(t), group, Options{Target: target})
+	server := listenIn(t, group, unix.AF_INET, 16)
+	poller, polled := server.connect()
+	poller.tell(polled, "poll")
+	client, service := server.connect()
+	pollUntil(t, func() string {
+		exchange(client, service, 0)
+		return unless(with.update().InFlight == 0, "the poll is in flight")
+	})
+	with.total = Traffic{}
+	client.say("stuck")
+	with.await(0, 1, 1)
+	pollUntil(t, func() string { return unless(without.update().Overdue == 2, "with no ceiling, a poll is not overdue") })
+}
+
 func TestPortsChooseWhatIsMeasured(t *testing.T) {
 	t.Parallel()
 	group := testenv.Scratch(t)

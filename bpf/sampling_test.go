@@ -16,7 +16,7 @@ import (
 // Every connection carries a small part of such a rate.
 const hugeRate = 1e9
 
-// sampledServer is measuredServer where the kernel can sample.
+// sampledServer has programs of its own, so that no other test takes the place of a connection.
 func sampledServer(t *testing.T, options Options) (server, *meter) {
 	t.Helper()
 	t.Parallel()
@@ -24,7 +24,7 @@ func sampledServer(t *testing.T, options Options) (server, *meter) {
 	if !hasAtomicExchange() {
 		testenv.Unavailable(t, "sampling needs atomic exchange in BPF")
 	}
-	return listenIn(t, group, unix.AF_INET, 64), measure(t, group, options)
+	return listenIn(t, group, unix.AF_INET, 64), measureWith(t, ownSockets(t), group, options)
 }
 
 // glance reads the probe and leaves it sampling.
@@ -33,19 +33,23 @@ func (m *meter) glance() *Traffic {
 	return m.update()
 }
 
-// rest makes requests until one is not timed, and leaves that one unanswered.
-func (m *meter) rest(client, service end) {
+// rest connects and makes requests until one is not timed, and leaves that one unanswered.
+func (m *meter) rest(s server) (client, service end) {
 	m.t.Helper()
-	m.glance()
-	for range 1000 {
-		before := m.untimedBegun
-		client.tell(service, "request")
-		if m.glance(); m.untimedBegun != before {
-			return
+	for range 5 { // another connection may be in its place
+		client, service = s.connect()
+		for range 4 * longestPeriod {
+			m.glance()
+			before := m.untimedBegun
+			client.tell(service, "request")
+			if m.glance(); m.untimedBegun != before {
+				return client, service
+			}
+			service.tell(client, "reply")
 		}
-		service.tell(client, "reply")
 	}
-	m.t.Fatal("the connection is never sampled")
+	m.t.Fatal("no connection is sampled")
+	return client, service
 }
 
 func TestSamplingCountsEveryRequest(t *testing.T) {
@@ -80,8 +84,7 @@ func TestStallShowsThoughNoWaitingRequestIsTimed(t *testing.T) {
 	server, meter := sampledServer(t, Options{Target: time.Millisecond})
 	var clients, services [3]end
 	for i := range clients {
-		clients[i], services[i] = server.connect()
-		meter.rest(clients[i], services[i])
+		clients[i], services[i] = meter.rest(server)
 	}
 	meter.total = Traffic{}
 	meter.await(0, 3, 3)
@@ -95,9 +98,8 @@ func TestStallShowsThoughNoWaitingRequestIsTimed(t *testing.T) {
 
 func TestUntimedRequestLeavesAtTheCeiling(t *testing.T) {
 	server, meter := sampledServer(t, Options{Target: time.Millisecond})
-	client, service := server.connect()
 	for range 2 { // the first must not make up for the second
-		meter.rest(client, service)
+		client, service := meter.rest(server)
 		now := time.Since(meter.sockets.boot)
 		if meter.readInFlight(now); meter.inFlight != 1 {
 			t.Fatalf("%d in flight, want 1", meter.inFlight)
@@ -135,14 +137,14 @@ func TestSampledSocketCountsInTheInnermostProbe(t *testing.T) {
 		testenv.Unavailable(t, "sampling needs atomic exchange in BPF")
 	}
 	child := testenv.Child(t, parent, "child")
-	outer := measure(t, parent, Options{})
-	client, service := listenIn(t, child, unix.AF_INET, 16).connect()
-	outer.rest(client, service)
+	sockets := ownSockets(t)
+	outer := measureWith(t, sockets, parent, Options{})
+	client, service := outer.rest(listenIn(t, child, unix.AF_INET, 16))
 	service.tell(client, "reply")
 	outer.glance()
 	outer.total = Traffic{}
 
-	inner := measure(t, child, Options{})
+	inner := measureWith(t, sockets, child, Options{})
 	inner.adapt(hugeRate)
 	const requests, longestRest = 300, longestPeriod * 3 / 2
 	for range requests {
@@ -157,8 +159,7 @@ func TestSampledSocketCountsInTheInnermostProbe(t *testing.T) {
 func TestEachRequestIsInFlightWhateverCutsARestShort(t *testing.T) {
 	server, meter := sampledServer(t, Options{})
 	rapid.Check(t, func(t *rapid.T) {
-		client, service := server.connect()
-		meter.rest(client, service)
+		client, service := meter.rest(server)
 		service.tell(client, "reply")
 		meter.glance()
 		// Corrections to a reply in parts would be paid off by later requests, so the buckets are summed.
