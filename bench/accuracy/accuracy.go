@@ -19,9 +19,6 @@ import (
 	"tailor/policy"
 )
 
-// fastestRate is for requests so cheap that the generator could not load the server anyway.
-const fastestRate = 2000
-
 // Lab runs each server on one CPU and its clients on another.
 type Lab struct {
 	ServerCPU, ClientCPU topology.CPUSet
@@ -71,7 +68,7 @@ type Row struct {
 // only the first.
 func (l *Lab) Compare(ctx context.Context, c Case, levels []Level, length time.Duration, report func(Row)) error {
 	return l.serving(ctx, c.server, func(server rig.Server) error {
-		cost, err := l.rig.CPUPerRequest(ctx, server, l.ClientCPU, min(length, time.Second))
+		cost, err := l.costWhenBusy(ctx, c, server, min(length, time.Second))
 		if err != nil {
 			return err
 		}
@@ -90,10 +87,24 @@ func (l *Lab) Compare(ctx context.Context, c Case, levels []Level, length time.D
 	})
 }
 
+// costWhenBusy times a burst that takes the server about length to work off. A request costs more at
+// light load, and a rate worked out from that would not overload it. The cheapest requests are
+// answered as fast as they are sent.
+func (l *Lab) costWhenBusy(ctx context.Context, c Case, server rig.Server, length time.Duration) (time.Duration, error) {
+	const excess = 10
+	config := loadgen.Config{
+		Schedule: loadgen.Schedule{loadgen.Steady(excess/requestCost.Seconds(), length/excess)},
+		Seed:     1, Percentile: 99, Latency: time.Minute, Drain: time.Minute,
+	}
+	config.Connections, config.Depth = c.connections(Levels[0])
+	burst, err := l.rig.Load(ctx, server, config, l.ClientCPU)
+	return time.Duration(burst.Seconds * float64(time.Second) / float64(max(burst.Answered, 1))), err
+}
+
 func (l *Lab) compareAt(ctx context.Context, c Case, level Level, server rig.Server, cost, length time.Duration) (Row, error) {
 	// The target is one that the server meets at light load and cannot meet in overload.
 	target := policy.Target{Percentile: 99, Latency: 10 * max(cost, requestCost)}
-	rate := min(math.Ceil(level.share/cost.Seconds()), fastestRate)
+	rate := math.Ceil(level.share / cost.Seconds())
 	config := loadgen.Config{
 		// The pause keeps what the probe made of the handshakes apart.
 		Schedule: loadgen.Schedule{loadgen.Steady(0, 2*rig.Settling), loadgen.Steady(rate, length)},

@@ -34,7 +34,7 @@ var stateStyles = map[monitor.State]struct{ colour, meaning string }{
 	monitor.Dropping:    {red, ""},
 	monitor.Late:        {red, ""},
 	monitor.Missing:     {red, ""},
-	monitor.Approximate: {yellow, "requests overlap on a connection, so the rate and latencies may be too low"},
+	monitor.Approximate: {yellow, "requests overlap, or the end of a reply is unclear, so the rate and latencies may be too low"},
 	monitor.Incomplete:  {yellow, ""},
 	monitor.Unseen:      {yellow, ""},
 }
