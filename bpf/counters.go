@@ -3,7 +3,9 @@ package bpf
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -24,7 +26,12 @@ const (
 
 	// sweepLifetime lets the reads of one step share a sweep.
 	sweepLifetime = 5 * time.Millisecond
+	// restPerSurvey keeps the surveys for a table that stays full to a thousandth of a CPU.
+	restPerSurvey = 1000
 )
+
+// ErrTooManyThreads is why a Usage is partial.
+var ErrTooManyThreads = fmt.Errorf("some threads are left out, since the measured cgroups hold more than %d", maxThreads)
 
 // Counters measures CPU time, run-queue wait and hardware events for any number of cgroups, with one
 // set of programs. Its methods are safe for concurrent use.
@@ -42,7 +49,10 @@ type Counters struct {
 	cpus       []cpuTimer // none without events
 	slots      [slotCount]*slot
 	generation uint32
-	missed     uint64 // threads that the table did not get, at the last look
+	skipped    uint64 // runs of the program for births, at the last survey
+	restUntil  int64  // no survey is repeated before this
+
+	surveyed atomic.Uint32 // the generation of the last survey that has ended
 
 	mu        sync.Mutex // guards what follows, and every Counter
 	counters  []*Counter
@@ -150,8 +160,17 @@ func (c *Counters) survey() error {
 	if err := c.objects.Generation.Set(c.generation); err != nil {
 		return err
 	}
+	began := clock()
 	_, err := c.objects.Survey.Run(nil)
+	c.restUntil = began + (clock()-began)*restPerSurvey
+	c.surveyed.Store(c.generation)
 	return err
+}
+
+// isPartial reports whether a thread of a slot was refused in the last survey, or has been since.
+func (c *Counters) isPartial(slot int) bool {
+	refusedIn := atomic.LoadUint64(&c.usages[slot].RefusedIn)
+	return refusedIn != 0 && refusedIn >= uint64(c.surveyed.Load())
 }
 
 // sweep brings the usages up to date, unless that was done just now and after the given time. It returns
@@ -179,17 +198,18 @@ func (c *Counters) Mend() error {
 }
 
 func (c *Counters) mendThreads() error {
-	var refused, stillRefused uint64
+	partial := func() bool {
+		return slices.ContainsFunc(c.slots[:], func(s *slot) bool { return s != nil && c.isPartial(s.index) })
+	}
 	// The kernel skips a program that interrupts itself.
 	births, err := c.objects.OnBirth.Stats()
-	if err := errors.Join(err, c.objects.Refused.Get(&refused)); err != nil || refused+births.RecursionMisses == c.missed {
-		return err
+	if err == nil && (partial() || births.RecursionMisses != c.skipped) && clock() >= c.restUntil {
+		c.skipped, err = births.RecursionMisses, c.survey()
 	}
-	c.missed = refused + births.RecursionMisses
-	if err := errors.Join(c.survey(), c.objects.Refused.Get(&stillRefused)); err != nil || stillRefused == refused {
-		return err
+	if err == nil && partial() {
+		return ErrTooManyThreads
 	}
-	return fmt.Errorf("the CPU time and wait of %d threads are left out, since the cgroups hold more than %d", stillRefused-refused, maxThreads)
+	return err
 }
 
 var started = time.Now()

@@ -39,16 +39,24 @@ type countersThread struct {
 	_           structs.HostLayout
 	Task        uint64
 	AsleepAfter uint64
-	Charged     countersUsage
-	Slot        uint32
-	EverUsed    bool
-	_           [3]byte
+	Charged     struct {
+		_      structs.HostLayout
+		CpuNs  uint64
+		WaitNs uint64
+	}
+	Slot     uint32
+	EverUsed bool
+	_        [3]byte
 }
 
 type countersUsage struct {
-	_      structs.HostLayout
-	CpuNs  uint64
-	WaitNs uint64
+	_     structs.HostLayout
+	Times struct {
+		_      structs.HostLayout
+		CpuNs  uint64
+		WaitNs uint64
+	}
+	RefusedIn uint64
 }
 
 // Names of all BPF objects in the ELF.
@@ -82,7 +90,6 @@ const (
 	countersVarCanReadTimes = "can_read_times"
 	countersVarEventMask    = "event_mask"
 	countersVarGeneration   = "generation"
-	countersVarRefused      = "refused"
 )
 
 // loadCounters returns the embedded CollectionSpec for counters.
@@ -166,7 +173,6 @@ type countersVariableSpecs struct {
 	CanReadTimes *ebpf.VariableSpec `ebpf:"can_read_times"`
 	EventMask    *ebpf.VariableSpec `ebpf:"event_mask"`
 	Generation   *ebpf.VariableSpec `ebpf:"generation"`
-	Refused      *ebpf.VariableSpec `ebpf:"refused"`
 }
 
 // countersObjects contains all objects after they have been loaded into the kernel.
@@ -235,7 +241,6 @@ type countersVariables struct {
 	CanReadTimes *ebpf.Variable `ebpf:"can_read_times"`
 	EventMask    *ebpf.Variable `ebpf:"event_mask"`
 	Generation   *ebpf.Variable `ebpf:"generation"`
-	Refused      *ebpf.Variable `ebpf:"refused"`
 }
 
 // countersPrograms contains all programs after they have been loaded into the kernel.

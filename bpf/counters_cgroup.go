@@ -24,6 +24,8 @@ type Usage struct {
 	CPU     time.Duration
 	Wait    time.Duration // summed over the threads that were runnable but had no CPU
 	Events  pmu.Counts
+	// Partial means that some of its threads are left out, for want of room.
+	Partial bool
 }
 
 // slot is where the kernel charges the threads whose nearest tracked cgroup is dir.
@@ -122,8 +124,8 @@ func (c *Counters) regroup(counters []*Counter) {
 // addSlots adds the counts of some slots to a reading, or with a sign of -1 takes them away.
 func (c *Counters) addSlots(sum *reading, slots []int, sign int64) {
 	for _, index := range slots {
-		sum.cpu += sign * int64(atomic.LoadUint64(&c.usages[index].CpuNs))
-		sum.wait += sign * int64(atomic.LoadUint64(&c.usages[index].WaitNs))
+		sum.cpu += sign * int64(atomic.LoadUint64(&c.usages[index].Times.CpuNs))
+		sum.wait += sign * int64(atomic.LoadUint64(&c.usages[index].Times.WaitNs))
 		for _, e := range c.events {
 			sampled := &c.eventRows[index].Events[e.event]
 			sum.events[e.event].count += sign * int64(atomic.LoadUint64(&sampled.Count))
@@ -145,6 +147,7 @@ func (r *Counter) Read(usage *Usage) {
 		Elapsed: time.Duration(now - r.at),
 		CPU:     time.Duration(sum.cpu - r.last.cpu),
 		Wait:    time.Duration(sum.wait - r.last.wait),
+		Partial: slices.ContainsFunc(r.slots, c.isPartial),
 	}
 	// One scaling covers both multiplexing and the stints that were not sampled.
 	for _, e := range c.events {

@@ -28,16 +28,23 @@ func BenchmarkCountersTimer(b *testing.B) {
 	b.ReportMetric(float64(gaps.Percentile(50)), "ns/op")
 }
 
-// BenchmarkCountersSweep reads a cgroup of sleeping threads, with the caches emptied.
+// BenchmarkCountersSweep reads a cgroup whose threads have slept, or have all run, with the caches emptied.
 func BenchmarkCountersSweep(b *testing.B) {
-	for _, threads := range []int{0, 100, 1000} {
-		b.Run(fmt.Sprint("threads=", threads), func(b *testing.B) {
+	for _, c := range []struct {
+		threads int
+		ran     bool
+	}{{0, false}, {1000, false}, {256, true}} {
+		b.Run(fmt.Sprintf("threads=%d/ran=%v", c.threads, c.ran), func(b *testing.B) {
 			group := testenv.Scratch(b)
 			counter := track(b, openCounters(b, nil, true), group)
-			startThreads(b, group, threads, 0)
+			startThreads(b, group, c.threads, 0)
 			other := make([]byte, 128<<20)
 			var times hist.Histogram
 			for b.Loop() {
+				if c.ran {
+					freeze(b, group)
+					thaw(b, group)
+				}
 				for i := 0; i < len(other); i += 64 {
 					other[i]++
 				}
@@ -50,10 +57,12 @@ func BenchmarkCountersSweep(b *testing.B) {
 	}
 }
 
-// BenchmarkCountersTrack starts and stops counting for a cgroup, on a host with 1,000 threads more.
+// BenchmarkCountersTrack starts and stops counting for a cgroup, on a host with 20,000 threads more, in 400 processes.
 func BenchmarkCountersTrack(b *testing.B) {
-	counters, group := openCounters(b, nil, true), testenv.Scratch(b)
-	startThreads(b, testenv.Scratch(b), 1000, 0)
+	counters, group, crowd := openCounters(b, nil, true), testenv.Scratch(b), testenv.Scratch(b)
+	for range 400 {
+		startThreads(b, crowd, 45, 0)
+	}
 	for b.Loop() {
 		if err := track(b, counters, group).Close(); err != nil {
 			b.Fatal(err)

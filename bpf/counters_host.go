@@ -1,6 +1,7 @@
 package bpf
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -44,7 +45,7 @@ func (h *hostUsage) open() error {
 func (h *hostUsage) total() (ns int64, err error) {
 	var text [32]byte
 	var micros int64
-	if _, err = h.stat.ReadAt(text[:], 0); err == nil || err == io.EOF {
+	if _, err = h.stat.ReadAt(text[:], 0); err == nil || errors.Is(err, io.EOF) {
 		_, err = fmt.Sscanf(string(text[:]), "usage_usec %d", &micros)
 	}
 	return micros * 1000, err
@@ -58,7 +59,7 @@ func (h *hostUsage) close() {
 func (c *Counters) trackedCPU(after int64) (ns, at int64) {
 	at = c.sweep(after)
 	for i := range c.usages[:c.slotsUsed] {
-		ns += int64(atomic.LoadUint64(&c.usages[i].CpuNs))
+		ns += int64(atomic.LoadUint64(&c.usages[i].Times.CpuNs))
 	}
 	return ns, at
 }

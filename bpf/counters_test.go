@@ -2,6 +2,7 @@ package bpf
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 	"os"
@@ -204,6 +205,29 @@ func TestEachIntervalOfASpinnerIsRight(t *testing.T) {
 	})
 }
 
+// The scheduler adds to a running thread's total only at its tick, which a CPU may not even have.
+func TestASpinnerIsReadBetweenTicks(t *testing.T) {
+	group := testenv.Scratch(t)
+	if runtime.NumCPU() < 2 {
+		testenv.Unavailable(t, "needs two CPUs")
+	}
+	counter := track(t, openCounters(t, nil, true), group)
+	writeCgroupFile(t, group.CPUSetFile("cpuset.cpus"), lastCPU(t))
+	startScript(t, group, spinScript)
+	runtime.LockOSThread() // the thread ends with the test
+	stayOn(t, 0)
+	pollUntil(t, func() string {
+		readUsage(counter)
+		for range 5 {
+			_ = unix.Nanosleep(&unix.Timespec{Nsec: 200_000}, nil) // a shorter sleep does as well
+			if usage := readUsage(counter); usage.CPU < usage.Elapsed/2 {
+				return fmt.Sprintf("a spinner's usage is %+v", usage)
+			}
+		}
+		return ""
+	})
+}
+
 func TestNestedCgroupsComeAndGo(t *testing.T) {
 	parent := testenv.Scratch(t)
 	busy, quiet := testenv.Child(t, parent, "busy"), testenv.Child(t, parent, "quiet")
@@ -331,6 +355,33 @@ func TestAMovedProcessIsChargedWhereItRan(t *testing.T) {
 	})
 }
 
+// Virtual machines keep their CPUs' threads in such cgroups, apart from the process's first.
+func TestAThreadedCgroupIsCounted(t *testing.T) {
+	domain := testenv.Scratch(t)
+	pid := startThreads(t, domain, 0, 1)
+	threaded := &cgroupfs.Scratch{Mounts: domain.Mounts, Name: filepath.Join(domain.Name, "threaded")}
+	if err := os.Mkdir(threaded.Dir(), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	writeCgroupFile(t, filepath.Join(threaded.Dir(), "cgroup.type"), "threaded")
+	threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, thread := range threads {
+		if thread.Name() != strconv.Itoa(pid) {
+			writeCgroupFile(t, filepath.Join(threaded.Dir(), "cgroup.threads"), thread.Name())
+		}
+	}
+	counter := track(t, openCounters(t, nil, true), threaded)
+	pollUntil(t, func() string {
+		if readUsage(counter).CPU == 0 {
+			return "none of its threads is counted"
+		}
+		return ""
+	})
+}
+
 func TestThreadsWithoutRoomAreReportedAndTakenUpLater(t *testing.T) {
 	crowd, late := testenv.Scratch(t), testenv.Scratch(t)
 	counters := openCountersFor(t, nil, true, 4)
@@ -339,12 +390,12 @@ func TestThreadsWithoutRoomAreReportedAndTakenUpLater(t *testing.T) {
 	pid := startThreads(t, crowd, 8, 0)
 	startScript(t, late, spinScript)
 	awaitCPU(t, late, 20*time.Millisecond)
-	if err := counters.Mend(); err == nil || !strings.Contains(err.Error(), "left out") {
-		t.Errorf("with the table full, Mend says %v", err)
+	if err := counters.Mend(); !errors.Is(err, ErrTooManyThreads) || !readUsage(counter).Partial {
+		t.Errorf("with the table full, the usage should be partial, and Mend says %v", err)
 	}
 	writeCgroupFile(t, filepath.Join(testenv.Scratch(t).Dir(), "cgroup.procs"), strconv.Itoa(pid))
 	pollUntil(t, func() string {
-		if err := counters.Mend(); err != nil || readUsage(counter).CPU == 0 {
+		if err, usage := counters.Mend(), readUsage(counter); err != nil || usage.CPU == 0 || usage.Partial {
 			return fmt.Sprintf("the spinner is still left out: %v", err)
 		}
 		return ""

@@ -228,6 +228,10 @@ func (g *Group) measure(m *policy.Measurement, t *bpf.Traffic) error {
 	if g.witness != nil && usage.CPU == 0 && g.removed() {
 		return errMissing
 	}
+	// A service whose new threads are left out would look idle.
+	if usage.Partial && !g.spec.CountersOnly {
+		return bpf.ErrTooManyThreads
+	}
 	if g.poller == nil || g.problem != nil {
 		return g.problem
 	}

@@ -40,6 +40,8 @@ struct cgroup_subsys_state {
 struct cgroup {
 	struct cgroup_subsys_state self;
 	struct kernfs_node *kn;
+	struct cgroup *dom_cgrp; // itself, unless it is threaded
+	int nr_threaded_children;
 } __relocated;
 
 struct css_set {
@@ -53,6 +55,7 @@ struct signal_struct {
 struct task_struct {
 	unsigned int __state;
 	int on_cpu;
+	int exit_state;
 	int pid;
 	struct sched_entity se;
 	struct sched_info sched_info;
