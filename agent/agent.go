@@ -59,6 +59,7 @@ type agent struct {
 	requests chan request
 	seconds  chan struct{} // ticks when there is a new status
 	beats    atomic.Uint64 // rises while the loop makes progress
+	urgent   atomic.Int32  // the thread that is in the real-time class, or 0
 
 	rescuing sync.Mutex
 	rescued  bool // the loop has yet to learn that the original CPUs were put back
@@ -139,6 +140,7 @@ func (a *agent) supervise(ctx context.Context, l *loop) error {
 			notify(daemon.SdNotifyWatchdog)
 			continue
 		}
+		a.calm() // a step that spins must not hold a CPU
 		if silent++; silent == stuckAfter {
 			a.rescue()
 		}

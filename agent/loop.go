@@ -226,7 +226,7 @@ func (l *loop) tick() {
 }
 
 func (l *loop) step() {
-	took, err := urgently(time.Now(), l.controller.Step)
+	took, err := l.urgently(time.Now(), l.controller.Step)
 	report := l.controller.Report()
 	if l.Record != nil && err == nil {
 		l.Record(l.config.Policy, l.controller)
@@ -238,7 +238,7 @@ func (l *loop) step() {
 func (l *loop) alarm(a alarm) {
 	for i, s := range l.host.planned {
 		if s.measured == a.group {
-			took, err := urgently(a.raised, func() error { return l.controller.Alarm(i) })
+			took, err := l.urgently(a.raised, func() error { return l.controller.Alarm(i) })
 			report := l.controller.Report()
 			l.mend(err)
 			l.board.countAlarm(report, took)

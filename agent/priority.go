@@ -37,19 +37,28 @@ func RaisePriority() error {
 
 // urgently does brief work in the real-time class, where the host allows that, and returns how long
 // after a given time it was done. In the ordinary class, a step that outlasts its slice can lose the CPU
-// for a service's whole request, or until the next tick.
-func urgently(since time.Time, work func() error) (time.Duration, error) {
+// for a service's whole request, or until the next tick. The work should make its usual system calls raw,
+// so that it never has to wait for another thread of the runtime.
+func (a *agent) urgently(since time.Time, work func() error) (time.Duration, error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	if setClass(unix.SCHED_FIFO, 1) {
-		defer setClass(unix.SCHED_NORMAL, 0)
+	if setClass(0, unix.SCHED_FIFO, 1) {
+		a.urgent.Store(int32(unix.Gettid()))
+		defer a.calm()
 	}
 	err := work()
 	return time.Since(since), err
 }
 
+// calm returns the thread that is doing urgent work, if one is, to the ordinary class.
+func (a *agent) calm() {
+	if thread := a.urgent.Swap(0); thread != 0 {
+		setClass(thread, unix.SCHED_NORMAL, 0)
+	}
+}
+
 // setClass keeps the thread's weight and slice, and does not wake the runtime's monitor thread.
-func setClass(class uintptr, priority int32) bool {
-	_, _, errno := unix.RawSyscall(unix.SYS_SCHED_SETSCHEDULER, 0, class, uintptr(unsafe.Pointer(&priority)))
+func setClass(thread int32, class uintptr, priority int32) bool {
+	_, _, errno := unix.RawSyscall(unix.SYS_SCHED_SETSCHEDULER, uintptr(thread), class, uintptr(unsafe.Pointer(&priority)))
 	return errno == 0
 }
