@@ -65,7 +65,7 @@ func runTime(programs ...*ebpf.Program) (total time.Duration) {
 	return total
 }
 
-func stayOn(b *testing.B, cpu int) {
+func stayOn(b testing.TB, cpu int) {
 	var set unix.CPUSet
 	set.Set(cpu)
 	if err := unix.SchedSetaffinity(0, &set); err != nil {
