@@ -14,7 +14,7 @@ import (
 
 // vouchFor is how long a read-back says that nobody else has written. It bounds how late an observation
 // is marked as disturbed, whatever holds up the next one.
-const vouchFor = 1500 * time.Millisecond
+const vouchFor = policy.DisturbanceDelay
 
 // host is the live control.Host.
 type host struct {

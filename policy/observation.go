@@ -24,9 +24,13 @@ type Observation struct {
 	OtherCPU float64 // cores used by everything that is neither a service nor batch
 	// Bandwidth is the share of the memory bandwidth in use; 0 where it is not measured.
 	Bandwidth float64
-	// Disturbed marks an interval in which another writer changed the allocation: do not learn from it.
+	// Disturbed marks an interval in which the allocation may not have been in force, as after another
+	// program's write or in a dry run: do not learn from it. The mark can come up to DisturbanceDelay late.
 	Disturbed bool
 }
+
+// DisturbanceDelay is the longest that a host takes to notice another program's write.
+const DisturbanceDelay = 1500 * time.Millisecond
 
 // Service is one latency-critical service: what was asked for it, what it has, and how it did.
 type Service struct {

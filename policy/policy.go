@@ -13,6 +13,12 @@ type Policy interface {
 	Decide(obs *Observation, next *Allocation)
 }
 
+// Heir is a Policy that can go on from the one that served an earlier list of services.
+type Heir interface {
+	// Inherit is called before the first decision. The previous policy is not used again.
+	Inherit(previous Policy)
+}
+
 // Share is what batch is kept away from for the sake of one service.
 type Share struct {
 	Cores int `json:"cores"` // logical CPUs that batch is kept off

@@ -117,8 +117,11 @@ func (c *Controller) Release() error {
 	return err
 }
 
-// Adopt carries over, by name, the shares and CPUs that services had under another controller.
+// Adopt carries over, by name, what services had under another controller and what was known of them.
 func (c *Controller) Adopt(previous *Controller) {
+	if heir, ok := c.policy.(policy.Heir); ok {
+		heir.Inherit(previous.policy)
+	}
 	for i := range c.obs.Services {
 		service := &c.obs.Services[i]
 		for j := range previous.obs.Services {
@@ -126,6 +129,10 @@ func (c *Controller) Adopt(previous *Controller) {
 				service.Share = service.Clamp(previous.current.Services[j])
 				c.current.Services[i], c.reasons[i] = service.Share, previous.reasons[j]
 				c.placer.adopt(i, previous.placer.owned[j])
+				c.arbiter.demand[i] = previous.arbiter.demand[j]
+				if c.guard != nil && previous.guard != nil && old.Target == service.Target {
+					c.guard.services[i] = previous.guard.services[j]
+				}
 			}
 		}
 	}
@@ -207,6 +214,15 @@ func (c *Controller) Held(service int) policy.Share {
 
 // Reason says why a service's share last changed.
 func (c *Controller) Reason(service int) Reason { return c.reasons[service] }
+
+// Unattainable reports whether a service misses its target whatever it is given, and the trial that showed it.
+func (c *Controller) Unattainable(service int) (Trial, bool) {
+	if c.guard == nil {
+		return Trial{}, false
+	}
+	t := &c.guard.services[service].triage
+	return t.proof, t.proof.Windows > 0
+}
 
 func sameAllocation(a, b *policy.Allocation) bool {
 	return a.BatchIdle == b.BatchIdle && a.Overlap == b.Overlap && slices.Equal(a.Services, b.Services)

@@ -23,7 +23,7 @@ const (
 	cpuMemory = 2 * time.Second
 )
 
-// guard overrules a policy, but only ever in a service's favour.
+// guard overrules a policy. It does so in a service's favour, unless a trial has shown that to be in vain.
 type guard struct {
 	services     []guarded
 	anyExclusive bool
@@ -47,6 +47,8 @@ type guarded struct {
 	alarmed     bool
 	alarmPause  time.Duration
 	deafFor     time.Duration
+
+	triage triage
 }
 
 func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes []Reason) {
@@ -62,8 +64,20 @@ func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes 
 			raise(service.Max, ReasonStale)
 			continue
 		}
-		state.track(service, obs.Elapsed)
-		if state.watchFor > 0 && harmed(service) {
+		bad, total := service.Bad()
+		state.track(service, total, obs.Elapsed)
+		if !obs.Disturbed && state.triage.track(service, bad, total, obs.Elapsed) {
+			g.beginTrial(obs, i)
+		}
+		if state.triage.capped {
+			most := state.triage.ceiling(service, state.cpu)
+			if lowered := (policy.Share{Cores: min(share.Cores, most.Cores), Ways: min(share.Ways, most.Ways)}); lowered != *share {
+				*share, causes[i] = lowered, ReasonUnattainable
+			}
+		}
+		raise(state.triage.floor, ReasonRescue)
+		harmed := harmed(service, bad, total)
+		if state.watchFor > 0 && harmed {
 			state.floor, state.floorFor, state.watchFor = state.beforeShrink, holdAfterUndo, 0
 		}
 		if state.floorFor > 0 {
@@ -74,7 +88,7 @@ func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes 
 		}
 		if share.Cores < service.Share.Cores || share.Ways < service.Share.Ways {
 			state.beforeShrink, state.watchFor = service.Share, probation
-			if harmed(service) {
+			if harmed {
 				state.watchFor = 0 // late already, so what follows proves nothing about the shrink
 			}
 		}
@@ -87,19 +101,43 @@ func (g *guard) needsReservation(obs *policy.Observation) bool {
 	return g.anyExclusive || !obs.IdleClass
 }
 
-func harmed(service *policy.Service) bool {
-	bad, total := service.Bad()
+// beginTrial offers a service all that its neighbours can well do without, unless one of them is on trial.
+func (g *guard) beginTrial(obs *policy.Observation, i int) {
+	service := &obs.Services[i]
+	spare := policy.Share{Cores: obs.Cores, Ways: service.Max.Ways}
+	for j := range obs.Services {
+		other := &obs.Services[j]
+		switch {
+		case j == i:
+			continue
+		case g.services[j].triage.phase == trying:
+			return
+		case service.Exclusive:
+			spare.Cores -= obs.WholeCores(max(other.Share.Cores, ample(g.services[j].cpu)))
+		default:
+			spare.Cores -= obs.WholeCores(other.Share.Cores)
+		}
+		spare.Ways -= other.Share.Ways
+	}
+	share := service.Clamp(policy.Share{Cores: max(spare.Cores, service.Share.Cores), Ways: max(spare.Ways, service.Share.Ways)})
+	if service.Exclusive && share.Cores > 0 {
+		spare.Cores = share.Cores
+	}
+	g.services[i].triage.begin(share, spare.Cores)
+}
+
+func harmed(service *policy.Service, bad, total float64) bool {
 	bad += float64(service.Overdue)
 	return service.Overloaded || bad >= 3 && bad > min(harmfulLateness*service.Target.Budget(), 0.5)*total
 }
 
-func (s *guarded) track(service *policy.Service, elapsed time.Duration) {
+func (s *guarded) track(service *policy.Service, requests float64, elapsed time.Duration) {
 	s.watchFor -= min(elapsed, s.watchFor)
 	s.floorFor -= min(elapsed, s.floorFor)
 	s.deafFor -= min(elapsed, s.deafFor)
 	s.cpu += min(float64(elapsed)/float64(cpuMemory), 1) * (service.CPU - s.cpu)
 
-	if _, total := service.Bad(); service.Approximate || service.Overloaded || total == 0 && service.InFlight == 0 {
+	if service.Approximate || service.Overloaded || requests == 0 && service.InFlight == 0 {
 		s.unseenFor += elapsed
 	} else {
 		s.unseenFor = 0
@@ -133,7 +171,7 @@ func (s *guarded) leastCores() int {
 func (g *guard) alarm(obs *policy.Observation, i int, share *policy.Share) bool {
 	service, state := &obs.Services[i], &g.services[i]
 	// Batch in the idle class already yields at once, so moving it cannot drain a queue any sooner.
-	if !g.needsReservation(obs) || state.deafFor > 0 || share.Cores >= service.Max.Cores {
+	if !g.needsReservation(obs) || state.deafFor > 0 || state.triage.capped || share.Cores >= service.Max.Cores {
 		return false
 	}
 	if !state.alarmed {

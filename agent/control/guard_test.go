@@ -90,7 +90,7 @@ func TestSilenceWithCPUUseIsNotIdleness(t *testing.T) {
 func TestAlarmsGrowABusyServiceButCannotMakeAnIdleOneHoard(t *testing.T) {
 	for cpu, fewestAndMost := range map[float64][2]int{3.7: {600, 600}, 0.2: {1, 7}} {
 		r := guardedRig(t, true, 4)
-		r.host.services[0] = served(cpu, 100)
+		r.host.services[0] = served(cpu, 5)
 		grown := 0
 		for range 600 {
 			r.alarm()

@@ -2,9 +2,12 @@ package contest
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
+	"tailor/agent/config"
 	"tailor/agent/control"
+	"tailor/bench/scenario"
 	"tailor/policy"
 	"tailor/policy/catalog"
 	"tailor/policy/dqn"
@@ -19,6 +22,19 @@ const (
 	Float      = "dqn, float32"
 	GuardAlone = "guard alone"
 )
+
+// IdleCPUSet is the idle class with the fixed batch cpuset that is best in hindsight. No service is confined.
+const IdleCPUSet = "idle, best cpuset"
+
+// unconfined returns the scenario whose static allocation is IdleCPUSet's.
+func unconfined(s *scenario.Scenario) *scenario.Scenario {
+	changed := *s
+	changed.Services = slices.Clone(s.Services)
+	for i := range changed.Services {
+		changed.Services[i].Isolation, changed.Services[i].Resources = config.Shared, []config.Resource{config.Cores}
+	}
+	return &changed
+}
 
 // Rules are the baselines that have settings to sweep.
 var Rules = []string{"buffer", "parties", "heracles", "koordinator"}
@@ -38,7 +54,7 @@ func ours(m *model.Model) []contender {
 		{name: DQN, build: quantised, options: guarded},
 		{name: Unguarded, build: quantised},
 		{name: Float, options: guarded, build: func(uint64) policy.Policy {
-			return dqn.With(floatNetwork{m.Float, nn.NewPass(m.Float.Shape, 1)})
+			return &dqn.Policy{Network: floatNetwork{m.Float, nn.NewPass(m.Float.Shape, 1)}}
 		}},
 		{name: GuardAlone, options: guarded, build: func(uint64) policy.Policy { return new(miser) }},
 	}

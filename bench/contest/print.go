@@ -28,7 +28,7 @@ func Print(out io.Writer, all Field) error {
 
 func printContenders(w io.Writer, f Field) {
 	fmt.Fprintln(w, "\npolicy\tQoS\tscenarios at 99%\tbatch\tshare of the oracle's gain [95%]")
-	for _, name := range append([]string{sim.OracleName, sim.StaticName, DQN, Unguarded, Float, GuardAlone, "none", "idle"}, Rules...) {
+	for _, name := range append([]string{sim.OracleName, sim.StaticName, DQN, Unguarded, Float, GuardAlone, "none", "idle", IdleCPUSet}, Rules...) {
 		mean := f.Mean(name)
 		low, high := f.Interval(func(f Field) float64 { return f.Gain(name) })
 		fmt.Fprintf(w, "%s\t%.2f%%\t%.0f%%\t%.3f\t%.0f%% [%.0f, %.0f]\n",
@@ -89,22 +89,28 @@ func printBehaviour(w io.Writer, f Field) {
 		restless := steady.Where(func(o Outcome) bool { return o.Scores[DQN].Changes > 0.5 })
 		fmt.Fprintf(w, "Under steady load: %.2f changes a second; over 0.5 in %d of %d scenarios.\n", steady.Mean(DQN).Changes, len(restless), len(steady))
 	}
-	shared := f.Where(func(o Outcome) bool { return !o.Exclusive })
-	if enough := shared.Where(func(o Outcome) bool { return o.Scores["idle"].Met() }); len(enough) > 0 {
-		behind := func(o Outcome) float64 { return 1 - o.Scores[DQN].Batch/o.Scores["idle"].Batch }
-		worst := 0.0
-		for _, o := range enough {
-			worst = max(worst, behind(o))
-		}
-		fmt.Fprintf(w, "Shared, where idle meets the target: batch is %.1f%% behind idle; over 2%% in %d of %d scenarios, at worst %.1f%%.\n",
-			100*(1-enough.Mean(DQN).Batch/enough.Mean("idle").Batch), len(enough.Where(func(o Outcome) bool { return behind(o) > 0.02 })), len(enough), 100*worst)
-	}
+	enough := f.Where(func(o Outcome) bool { return !o.Exclusive && o.Scores["idle"].Met() })
+	printBehindIdle(w, "with the idle class", enough.Where(func(o Outcome) bool { return o.IdleClass }))
+	printBehindIdle(w, "with only a low weight", enough.Where(func(o Outcome) bool { return !o.IdleClass }))
 	if missing := f.Where(func(o Outcome) bool { return !o.Scores["idle"].Met() }); len(missing) > 0 {
 		fmt.Fprintf(w, "\nwhere idle misses (%d)\tQoS\tbatch\n", len(missing))
-		for _, name := range []string{sim.OracleName, DQN, Unguarded, GuardAlone, "buffer", "idle"} {
+		for _, name := range []string{sim.OracleName, DQN, Unguarded, GuardAlone, "buffer", "idle", IdleCPUSet} {
 			fmt.Fprintf(w, "%s\t%.2f%%\t%.3f\n", name, 100*(1-missing.Mean(name).Missed), missing.Mean(name).Batch)
 		}
 	}
+}
+
+func printBehindIdle(w io.Writer, label string, f Field) {
+	if len(f) == 0 {
+		return
+	}
+	behind := func(o Outcome) float64 { return 1 - o.Scores[DQN].Batch/o.Scores["idle"].Batch }
+	worst := 0.0
+	for _, o := range f {
+		worst = max(worst, behind(o))
+	}
+	fmt.Fprintf(w, "Shared, %s, where idle meets the target: batch is %.1f%% behind idle; over 2%% in %d of %d scenarios, at worst %.1f%%.\n",
+		label, 100*(1-f.Mean(DQN).Batch/f.Mean("idle").Batch), len(f.Where(func(o Outcome) bool { return behind(o) > 0.02 })), len(f), 100*worst)
 }
 
 func printPapers(w io.Writer, f Field) {

@@ -40,6 +40,7 @@ type Outcome struct {
 	Exclusive bool             `json:"exclusive"`
 	PMU       bool             `json:"pmu"`
 	Resctrl   bool             `json:"resctrl"`
+	IdleClass bool             `json:"idle_class"`
 	Shape     scenario.Shape   `json:"shape"`
 	Seeds     int              `json:"seeds"`
 	Scores    map[string]Score `json:"scores"`
@@ -113,12 +114,12 @@ func (o *Options) play(ctx context.Context, entry Entry) (Outcome, error) {
 	s := entry.Scenario
 	outcome := Outcome{
 		Name: s.Name, Kind: entry.Kind, CPUs: s.Host.CPUs(), Exclusive: s.Services[0].Exclusive(), PMU: s.Host.PMU,
-		Resctrl: s.Host.Ways > 0, Shape: s.Services[0].Load.Shape, Seeds: o.Seeds, Scores: map[string]Score{},
+		Resctrl: s.Host.Ways > 0, IdleClass: !s.Host.WeightOnly, Shape: s.Services[0].Load.Shape, Seeds: o.Seeds, Scores: map[string]Score{},
 	}
 	if ctx.Err() != nil {
 		return outcome, nil //nolint:nilerr // being stopped is no failure
 	}
-	score := func(name string, seed uint64, seeds int, decider policy.Policy, options control.Options) error {
+	score := func(name string, s *scenario.Scenario, seed uint64, seeds int, decider policy.Policy, options control.Options) error {
 		result, err := sim.Run(ctx, s, seed, decider, options)
 		total := outcome.Scores[name]
 		total.add(result, 1/float64(seeds))
@@ -141,9 +142,19 @@ func (o *Options) play(ctx context.Context, entry Entry) (Outcome, error) {
 			seeds = 1
 		}
 		for seed := uint64(1); seed <= uint64(seeds); seed++ {
-			if err := score(c.name, seed, seeds, c.build(seed), c.options); err != nil {
+			if err := score(c.name, s, seed, seeds, c.build(seed), c.options); err != nil {
 				return outcome, err
 			}
+		}
+	}
+	_, known := outcome.Scores[IdleCPUSet]
+	for seed, shared := uint64(1), unconfined(s); !known && seed <= uint64(o.Seeds); seed++ {
+		fixed, err := sim.Static(ctx, shared, seed)
+		if err != nil {
+			return outcome, err
+		}
+		if err := score(IdleCPUSet, shared, seed, o.Seeds, fixed, control.Options{}); err != nil {
+			return outcome, err
 		}
 	}
 	if _, known := outcome.Scores[sim.OracleName]; known {
@@ -153,8 +164,8 @@ func (o *Options) play(ctx context.Context, entry Entry) (Outcome, error) {
 	for seed := uint64(1); err == nil && seed <= uint64(o.Seeds); seed++ {
 		var static, informed policy.Policy
 		if static, informed, err = oracle.Tune(ctx, seed); err == nil {
-			err = errors.Join(score(sim.StaticName, seed, o.Seeds, static, control.Options{}),
-				score(sim.OracleName, seed, o.Seeds, informed, control.Options{}))
+			err = errors.Join(score(sim.StaticName, s, seed, o.Seeds, static, control.Options{}),
+				score(sim.OracleName, s, seed, o.Seeds, informed, control.Options{}))
 		}
 	}
 	return outcome, err

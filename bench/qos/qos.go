@@ -9,10 +9,12 @@ package qos
 import (
 	"math"
 	"time"
+
+	"tailor/policy"
 )
 
 // Window is the stretch of time that meets or misses the target as a whole.
-const Window = 2 * time.Second
+const Window = policy.QoSWindow
 
 // million scales the allowance to a whole number, so that a window exactly on the limit passes.
 const million = 1_000_000
@@ -53,8 +55,11 @@ func (t *Tally) Count(at time.Duration, due, onTime uint64) {
 }
 
 // Windows returns how many windows had a request, and how many of those missed the target.
-func (t *Tally) Windows() (counted, missed int) {
-	for _, w := range t.windows {
+func (t *Tally) Windows() (counted, missed int) { return t.WindowsBefore(math.MaxInt64) }
+
+// WindowsBefore is Windows for those that had ended by a given time.
+func (t *Tally) WindowsBefore(end time.Duration) (counted, missed int) {
+	for _, w := range t.windows[:min(int(end/Window), len(t.windows))] {
 		if w.due == 0 {
 			continue
 		}

@@ -121,7 +121,12 @@ func (f *forecast) failures() (lone, queued float64) {
 	waits := blocked / (1 - load*(1-blocked))
 	// Under light load a request waits for the first of many to finish, whatever their distribution.
 	variability := load*f.variability() + (1-load)*(f.variability()+burst*f.servers/(f.servers+1))/2
-	meanWait := f.hold * variability / (f.servers - f.busy)
+	meanWait, headStart := f.hold*variability/(f.servers-f.busy), 0.0
+	if burst > 1 {
+		// One long burst can fill every CPU by itself. Its requests start together, and so finish together.
+		waits = max(waits, moreThan(f.servers-1, f.busy+burst-1, 2*burst-1))
+		headStart = f.hold * max(1-f.spec.Work.Spread, 0) * (1 - 1/burst)
+	}
 	for place, share := range f.shares {
 		if share < 1e-6 {
 			continue
@@ -132,7 +137,7 @@ func (f *forecast) failures() (lone, queued float64) {
 				lone += share * stratum.share
 				continue
 			}
-			queued += share * stratum.share * waits * math.Exp(-slack/meanWait)
+			queued += share * stratum.share * waits * math.Exp(-max(slack-headStart, 0)/meanWait)
 			if place == besideBatch {
 				lone += share * stratum.share * f.wakeupLongerThan(slack)
 			}

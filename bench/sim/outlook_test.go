@@ -11,29 +11,37 @@ import (
 
 // The reward rests on the outlook, so it has to predict what the request-level simulation then does.
 func TestOutlookPredictsMissedWindows(t *testing.T) {
+	t.Run("one by one", func(t *testing.T) { checkOutlook(t, 1) })
+	t.Run("in bursts", func(t *testing.T) { checkOutlook(t, 2) })
+}
+
+func checkOutlook(t *testing.T, burst float64) {
 	bands := []struct{ below, predicted, missed, runs float64 }{{below: 0.001}, {below: 0.02}, {below: 0.3}, {below: 1.1}}
-	for seed := range uint64(400) {
+	for seed := range uint64(450) {
 		s := scenario.Random(scenario.Ordinary, seed, 2, 40*time.Second)
 		service := &s.Services[0]
-		if service.Load.Peak > 1500 {
+		if service.Load.Peak > 1500 || !service.Exclusive() || s.Host.CPUs() > 32 {
 			continue
 		}
-		s.Host.StealFor, service.Work.StallShare, service.Work.Drift, service.Load.Shape = 0, 0, 0, scenario.Steady
-		share := policy.Share{Cores: int(service.PeakDemand()*(1.1+float64(seed%5)/5)) + 1, Ways: s.Host.Ways / 2}
-		sim, err := Start(s, seed, fixed([]policy.Share{share})(), control.Options{})
-		for err == nil && !sim.Done() {
-			err = sim.Step()
+		s.Host.StealFor, service.Work.StallShare, service.Work.Drift = 0, 0, 0
+		service.Load.Shape, service.Load.Burst = scenario.Steady, burst
+		// From too few cores up to the first number that is safe.
+		for cores, band := s.Host.Threads*(1+int(service.PeakDemand())/s.Host.Threads), 1; cores < s.Host.CPUs() && band > 0; cores += s.Host.Threads {
+			sim, err := Start(s, seed, fixed([]policy.Share{{Cores: cores, Ways: s.Host.Ways / 2}})(), control.Options{})
+			for err == nil && !sim.Done() {
+				err = sim.Step()
+			}
+			if err != nil {
+				t.Fatal(err)
+			}
+			risk := sim.Outlook(0).Risk
+			for band = 0; risk >= bands[band].below; {
+				band++
+			}
+			bands[band].predicted += risk
+			bands[band].missed += 1 - sim.Finish().QoS
+			bands[band].runs++
 		}
-		if err != nil {
-			t.Fatal(err)
-		}
-		risk, band := sim.Outlook(0).Risk, 0
-		for risk >= bands[band].below {
-			band++
-		}
-		bands[band].predicted += risk
-		bands[band].missed += 1 - sim.Finish().QoS
-		bands[band].runs++
 	}
 	for _, band := range bands {
 		predicted, missed := band.predicted/band.runs, band.missed/band.runs

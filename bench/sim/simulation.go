@@ -183,10 +183,10 @@ func (s *Simulation) recordShares() {
 	}
 }
 
-// windows counts those of all services. Requests still in flight count as late.
-func (s *Simulation) windows() (counted, missed int) {
+// Windows counts those of all services that had ended by a given time. Requests still in flight count as late.
+func (s *Simulation) Windows(end time.Duration) (counted, missed int) {
 	for i := range s.host.tenants {
-		c, m := s.host.tenants[i].tally.Windows()
+		c, m := s.host.tenants[i].tally.WindowsBefore(end)
 		counted, missed = counted+c, missed+m
 	}
 	return counted, missed
@@ -209,7 +209,13 @@ func (s *Simulation) Finish() Result {
 		offered, late = offered+q.offered, late+q.failed
 	}
 	r.P50, r.P99 = float64(s.host.latency.Percentile(50))/1e3, float64(s.host.latency.Percentile(99))/1e3
-	r.Windows, r.Missed = s.windows()
+	r.Windows, r.Missed = s.Windows(never)
 	r.QoS, r.Late = 1-float64(r.Missed)/float64(max(r.Windows, 1)), float64(late)/float64(max(offered, 1))
 	return r
+}
+
+// Change gives a service other costs and sensitivities from now on. Its load and target stay.
+func (s *Simulation) Change(service int, to *scenario.Service) {
+	q := s.host.tenants[service].queue
+	q.spec, q.costs, q.arrivals.burst = to, newCosts(&to.Work), max(to.Load.Burst, 1)
 }

@@ -47,7 +47,7 @@ func (s *search) try(build func() policy.Policy) bool {
 		}
 		if sim.Now() >= look {
 			look += max(lookEvery, look/8)
-			if _, missed := sim.windows(); float64(missed) > hopeless {
+			if _, missed := sim.Windows(never); float64(missed) > hopeless {
 				return false
 			}
 		}

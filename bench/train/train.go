@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"tailor/agent/config"
 	"tailor/agent/control"
 	"tailor/bench/scenario"
 	"tailor/bench/sim"
@@ -27,7 +28,7 @@ import (
 )
 
 // DefaultRounds is the length of the training that made the embedded model.
-const DefaultRounds = 3000
+const DefaultRounds = 4000
 
 const (
 	episodesPerRound = 12
@@ -178,18 +179,39 @@ func (t *trainer) playAndLearn(ctx context.Context, filled int) (Progress, error
 	return progress, nil
 }
 
+// lesson draws a random host. Most shared services need nothing but the idle class, and so teach little:
+// there are fewer of them than in the family, and their targets are tighter.
+func lesson(rng *rand.Rand) *scenario.Scenario {
+	s := scenario.Random(scenario.Ordinary, rng.Uint64()|trainingSeeds, 2, longestEpisode)
+	service := &s.Services[0]
+	switch {
+	case service.Exclusive():
+	case rng.IntN(3) == 0:
+		service.Isolation = config.Exclusive
+	default:
+		room := service.SLO.Latency - service.Work.Delay
+		service.SLO.Latency -= time.Duration(float64(room) * rng.Float64() / 2)
+		// On real hosts, batch that forks and faults keeps waking threads waiting for milliseconds.
+		if rng.IntN(3) == 0 {
+			s.Batch.Holdoff = time.Duration(float64(room) * rng.Float64())
+		}
+	}
+	return s
+}
+
 // play runs one episode with the guard off, so that the network learns to do without it.
 func (t *trainer) play(ctx context.Context, actor *quant.Network, rng *rand.Rand, done float64, into *[]learner.Transition) (sim.Result, error) {
-	s := scenario.Random(scenario.Ordinary, rng.Uint64()|trainingSeeds, 2, longestEpisode)
+	s := lesson(rng)
 	if len(t.Scenarios) > 0 && rng.IntN(2) == 0 {
 		s = t.Scenarios[rng.IntN(len(t.Scenarios))].Excerpt(longestEpisode, rng)
 	}
 	// A step teaches as much at any rate, but costs more to simulate at a high one.
 	s.Duration = min(s.Duration, max(time.Duration(episodeRequests/s.Services[0].Load.Peak*float64(time.Second)), shortestEpisode))
-	player := dqn.With(quant.NewEvaluator(actor))
+	player := &dqn.Policy{Network: quant.NewEvaluator(actor)}
 	player.Study = &dqn.Study{
 		// Some episodes are nearly greedy, to reach the states that the finished policy will be in.
 		Random: rng, Curiosity: (0.8 - 0.3*done) * math.Pow(0.1, rng.Float64()),
+		Caution: dqn.LeastCaution + (dqn.MostCaution-dqn.LeastCaution)*rng.Float64(),
 		Learn: func(transition learner.Transition) {
 			transition.State, transition.Next = slices.Clone(transition.State), slices.Clone(transition.Next)
 			*into = append(*into, transition)

@@ -4,9 +4,11 @@ package dqn
 
 import (
 	_ "embed" // for the default model
+	"slices"
 	"time"
 
 	"tailor/policy"
+	"tailor/policy/learner"
 	"tailor/policy/model"
 	"tailor/policy/quant"
 )
@@ -42,11 +44,14 @@ type Network interface {
 
 // Policy is a policy.Policy. Without a Study, it allocates only at its first decision.
 type Policy struct {
-	network Network
+	// Model is what New made Network from. Network can be replaced between decisions.
+	Model   *model.Model
+	Network Network
 	// Study, if set before the first decision, has the policy explore and report what came of it.
 	Study *Study
 
-	seats   []seat
+	seats   []*seat
+	seated  bool // seats are in the order of the services
 	state   state
 	options options
 	q       [len(actions)]float32
@@ -54,27 +59,50 @@ type Policy struct {
 
 // seat is one service's place in the policy.
 type seat struct {
+	name   string
+	target policy.Target
 	history
 	trail trail
 }
 
 // New returns a policy that runs a model in int8.
-func New(m *model.Model) *Policy { return With(quant.NewEvaluator(m.Int8)) }
-
-// With returns a policy that runs any network.
-func With(network Network) *Policy { return &Policy{network: network} }
+func New(m *model.Model) *Policy { return &Policy{Model: m, Network: quant.NewEvaluator(m.Int8)} }
 
 // Interval implements policy.Policy.
 func (*Policy) Interval() time.Duration { return Interval }
 
+// Inherit implements policy.Heir: a service keeps its history while it keeps its name and target.
+func (p *Policy) Inherit(previous policy.Policy) {
+	if earlier, ok := previous.(interface{ dqn() *Policy }); ok {
+		p.seats = earlier.dqn().seats
+	}
+}
+
+// dqn finds the Policy inside a type that embeds it.
+func (p *Policy) dqn() *Policy { return p }
+
+func (p *Policy) seatServices(services []policy.Service) {
+	inherited := p.seats
+	p.seats, p.seated = make([]*seat, len(services)), true
+	for i := range services {
+		name, target := services[i].Name, services[i].Target
+		if j := slices.IndexFunc(inherited, func(s *seat) bool { return s.name == name && s.target == target }); j >= 0 {
+			p.seats[i] = inherited[j]
+			p.seats[i].trail.forget()
+		} else {
+			p.seats[i] = &seat{name: name, target: target}
+		}
+	}
+}
+
 // Decide implements policy.Policy.
 func (p *Policy) Decide(obs *policy.Observation, next *policy.Allocation) {
-	if p.seats == nil {
-		p.seats = make([]seat, len(obs.Services))
+	if !p.seated {
+		p.seatServices(obs.Services)
 	}
 	next.BatchIdle, next.Overlap = true, false
-	for i := range obs.Services {
-		seat, service := &p.seats[i], &obs.Services[i]
+	for i, seat := range p.seats {
+		service := &obs.Services[i]
 		if service.Stale || obs.Disturbed {
 			seat.trail.forget()
 		}
@@ -83,12 +111,18 @@ func (p *Policy) Decide(obs *policy.Observation, next *policy.Allocation) {
 		}
 		seat.add(obs, service)
 		open := p.options.list(&seat.history, obs, service)
-		seat.describe(&p.state, obs, service)
-		p.network.QValues(p.q[:], p.state.values)
-		chosen := open.Best(p.q[:])
+		chosen := hold
 		if p.Study != nil {
-			chosen = p.Study.step(&seat.trail, p.state.values, p.q[:], seat.reward(obs, service, p.Study.Outlook(i)), open)
+			chosen = p.study(i, obs, open)
+		} else if open != 1<<hold {
+			chosen = p.best(seat, obs, service, open)
 		}
 		next.Services[i] = p.options[chosen]
 	}
+}
+
+func (p *Policy) best(seat *seat, obs *policy.Observation, service *policy.Service, open learner.Mask) int {
+	seat.describe(&p.state, obs, service)
+	p.Network.QValues(p.q[:], p.state.values)
+	return open.Best(p.q[:])
 }

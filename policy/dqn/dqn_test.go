@@ -57,9 +57,9 @@ func TestNamesAreDistinct(t *testing.T) {
 }
 
 func TestAnyMeasurementGivesBoundedFeaturesAndALegalShare(t *testing.T) {
-	network := embeddedPolicy(t).network
+	network := embeddedPolicy(t).Network
 	rapid.Check(t, func(t *rapid.T) {
-		p, next := With(network), new(policy.Allocation)
+		p, next := &Policy{Network: network}, new(policy.Allocation)
 		obs := oneService(rapid.IntRange(1, 512).Draw(t, "cpus"), rapid.Bool().Draw(t, "exclusive"), policy.Share{Cores: 1})
 		obs.Threads, obs.Ways = rapid.IntRange(1, 2).Draw(t, "threads"), 12
 		service := &obs.Services[0]
@@ -92,7 +92,7 @@ func (e eager) QValues(q, _ []float32) {
 }
 
 func TestNoNetworkCanTakeFromBatchWhileASharedServiceIsFarFromTheTarget(t *testing.T) {
-	p, obs, next := With(eager(1)), oneService(8, false, policy.Share{}), new(policy.Allocation)
+	p, obs, next := &Policy{Network: eager(1)}, oneService(8, false, policy.Share{}), new(policy.Allocation)
 	for range 100 {
 		serve(obs, 300, 2*time.Millisecond)
 		step(p, obs, next)
@@ -108,7 +108,7 @@ func TestNoNetworkCanTakeFromBatchWhileASharedServiceIsFarFromTheTarget(t *testi
 
 func TestNoNetworkCanShrinkAConfinedServiceBelowItsDemand(t *testing.T) {
 	shrink := slices.IndexFunc(actions[:], action.shrinks)
-	p, obs, next := With(eager(shrink)), oneService(8, true, policy.Share{Cores: 8}), new(policy.Allocation)
+	p, obs, next := &Policy{Network: eager(shrink)}, oneService(8, true, policy.Share{Cores: 8}), new(policy.Allocation)
 	for range 200 {
 		serve(obs, 350, 2*time.Millisecond)
 		step(p, obs, next)
@@ -126,7 +126,7 @@ func TestTransitionsSumDiscountedRewards(t *testing.T) {
 	}}
 	var path trail
 	for i := range 20 {
-		study.step(&path, []float32{float32(i)}, make([]float32, len(actions)), float64(i), learner.AllActions)
+		study.step(&path, []float32{float32(i)}, make([]float32, len(actions)), float64(i), learner.AllActions, learner.AllActions)
 	}
 	if len(learned) != 20-lookahead {
 		t.Fatalf("%d transitions from 20 steps", len(learned))
@@ -156,5 +156,42 @@ func BenchmarkDecide(b *testing.B) {
 	serve(obs, 300, 2*time.Millisecond)
 	for b.Loop() {
 		step(p, obs, next)
+	}
+}
+
+func TestARealServiceIsExploredOnlyWithSlackAndBySingleSteps(t *testing.T) {
+	for latency, explored := range map[time.Duration]bool{2 * time.Millisecond: true, 9 * time.Millisecond: false} {
+		p, obs, next := &Policy{Network: eager(hold)}, oneService(64, true, policy.Share{}), new(policy.Allocation)
+		p.Study = &Study{
+			Random: rand.New(rand.NewPCG(1, 0)), Curiosity: 1, Learn: func(learner.Transition) {}, Account: func(float64, policy.Verdict) {},
+		}
+		moved := false
+		for range 300 {
+			obs.Services[0].Share.Cores = 32
+			serve(obs, 300, latency)
+			step(p, obs, next)
+			change := obs.Services[0].Share.Cores - 32
+			if moved = moved || change != 0; change*change > 1 {
+				t.Fatalf("it tried %+d cores", change)
+			}
+		}
+		if moved != explored {
+			t.Errorf("at %v against 10 ms: explored: %v", latency, moved)
+		}
+	}
+}
+
+func TestAServiceKeepsItsHistoryWhenOthersComeAndGo(t *testing.T) {
+	before, obs, next := embeddedPolicy(t), oneService(8, true, policy.Share{Cores: 8}), new(policy.Allocation)
+	serve(obs, 300, 2*time.Millisecond)
+	for range 9 {
+		step(before, obs, next)
+	}
+	obs.Services = append(obs.Services, obs.Services[0])
+	obs.Services[0].Name, next.Services = "new", make([]policy.Share, 2)
+	after := embeddedPolicy(t)
+	after.Inherit(before)
+	if after.Decide(obs, next); after.seats[0].age != Interval || after.seats[1].age != 10*Interval {
+		t.Errorf("the new service is %v old, and the old one %v", after.seats[0].age, after.seats[1].age)
 	}
 }

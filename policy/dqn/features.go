@@ -59,6 +59,7 @@ func (h *history) describeSetting(s *state, obs *policy.Observation, service *po
 	s.put("ways_managed", flag(service.Max.Ways > 0))
 	s.put("packets", flag(service.Target.MaxLoss > 0))
 	s.put("unseen", h.unseen)
+	s.put("caution", h.caution/2)
 	s.put("budget", math.Log10(service.Target.Budget()*100))
 	// Counts are capped where more adds no certainty, so that a very busy service is nothing new.
 	s.put("breaking_point", math.Log(min(h.breakingPoint(service), 200))/2-1)
@@ -89,6 +90,14 @@ func (h *history) describeLoad(s *state, obs *policy.Observation, service *polic
 	expected := h.slow.perSecond(sumArrivals) * h.now[sumSeconds]
 	s.put("surprise", squash((h.now[sumArrivals]-expected)/math.Sqrt(1+expected+expected*expected/1000))/2)
 	s.put("volatility", 5*h.volatility)
+	s.put("bursts", math.Log((h.jitter+20)/(h.evenJitter+20)))
+	// The chance of a wait that uses up the target falls exponentially with this.
+	room := func(cores float64) float64 {
+		slack := service.Target.Latency.Seconds() * max(1-h.fast.perRequest(sumLatency), 0)
+		return math.Log(0.3+max(cores-fast, 0)*slack/(h.slow.perRequest(sumCPU)+1e-9)) - 2
+	}
+	s.put("room", room(usable))
+	s.put("room_one_less", room(usable-float64(obs.Threads)))
 	s.put("backlog", math.Log1p(h.backlog/usable))
 	s.put("overdue", math.Log1p(h.overdue/h.breakingPoint(service)*4))
 	waiting := func(p *pool) float64 { return math.Log(p[sumWait]/(p[sumCPU]+1e-9)+0.002)/2 + 1.5 }
@@ -130,6 +139,8 @@ func (h *history) describeLatency(s *state, service *policy.Service) {
 	s.put("window_used", math.Log1p(4*h.recentLate/h.breakingPoint(service)))
 	s.put("latency_now", math.Log(h.now.perRequest(sumLatency)+0.01)/2+1)
 	s.put("latency_fast", math.Log(h.fast.perRequest(sumLatency)+0.01)+1.5)
+	s.put("worst_fast", 3*h.fast.perRequest(sumWorst)-1.5)
+	s.put("worst_since_change", 3*h.settled.perRequest(sumWorst)-1.5)
 	s.put("cost_of_target", logRatio(h.slow.perRequest(sumCPU), service.Target.Latency.Seconds())/2+1)
 	s.put("wait_of_target", math.Log(h.slow.perRequest(sumWait)/max(service.Target.Latency.Seconds(), 1e-6)+1e-4)/3+1.5)
 }
@@ -139,6 +150,7 @@ func (h *history) describeInterference(s *state, obs *policy.Observation, servic
 	held, fast := float64(obs.WholeCores(service.Share.Cores)), h.demand(&h.fast)
 	cost, cpi := h.slow.perRequest(sumCPU), h.fast.perInstruction(sumCycles)
 	s.put("ways", 3*ways*perWay)
+	h.curve.describe(s, h.effort(), perWay, h.age)
 	s.put("cost_over_lowest", 5*logRatio(cost, h.cost.lowest))
 	s.put("cost_under_highest", 5*logRatio(h.cost.highest, cost))
 	s.put("cost_trend", 5*logRatio(h.fast.perRequest(sumCPU), cost))

@@ -1,14 +1,12 @@
 package dqn
 
 import (
+	"cmp"
 	"math"
 	"time"
 
 	"tailor/policy"
 )
-
-// window is the stretch of time over which a target is judged.
-const window = 2 * time.Second
 
 var (
 	fastSpan    = span{400 * time.Millisecond, 5 * time.Second, 20}
@@ -20,6 +18,7 @@ var (
 const (
 	peakMemory   = 10 * time.Second
 	rangeMemory  = 5 * time.Minute
+	debtMemory   = 5 * time.Minute
 	lessonMemory = time.Minute
 	parkedMemory = 5 * time.Second
 	recentMemory = 1500 * time.Millisecond
@@ -38,6 +37,15 @@ type history struct {
 	peak       float64 // of the demand, fading
 	volatility float64 // how far the fast demand strays from the slow
 	cost, cpi  extremes
+	curve      curve
+	// Fading sums of the squared change in arrivals from one interval to the next, and of what that would
+	// be if requests came one by one.
+	jitter, evenJitter float64
+
+	judge   policy.Judge
+	verdict policy.Verdict // of the window that the last interval ended, if it ended one
+	debt    float64        // windows missed lately
+	caution float64
 
 	recentLate float64 // late requests in about one window
 	pain       float64 // what the last interval's lateness cost, in missed windows
@@ -68,7 +76,12 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 	weight := func(memory time.Duration) float64 { return float64(obs.Elapsed) / float64(memory+obs.Elapsed) }
 	h.noteShare(service.Share, obs.Elapsed)
 
-	h.now.read(service, obs.Elapsed, h.inFlight)
+	before := h.now[sumArrivals]
+	bad, total := service.Bad()
+	h.now.read(service, bad, total, obs.Elapsed, h.inFlight)
+	h.noteJitter(before, weight(lessonMemory/2))
+	h.verdict = h.judge.Add(service, bad, total, obs.Elapsed)
+	h.debt += float64(h.verdict.Missed) - weight(debtMemory)*h.debt
 	rate := h.slow.perSecond(sumArrivals)
 	h.fast.add(&h.now, fastSpan, rate)
 	h.slow.add(&h.now, slowSpan, rate)
@@ -77,9 +90,9 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 	h.inFlight = service.InFlight
 	h.parked = min(float64(service.Overdue), h.parked+weight(parkedMemory)*(float64(service.Overdue)-h.parked))
 	h.overdue, h.backlog = float64(service.Overdue)-h.parked, max(float64(service.InFlight)-h.parked, 0)
-	h.unseen -= weight(window) * h.unseen
+	h.unseen -= weight(policy.QoSWindow) * h.unseen
 	if service.Approximate || service.Overloaded {
-		h.unseen += weight(window)
+		h.unseen += weight(policy.QoSWindow)
 	}
 
 	fast, slow := h.demand(&h.fast), h.demand(&h.slow)
@@ -90,6 +103,8 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 	}
 	h.cpi.add(h.fast.perInstruction(sumCycles), weight(rangeMemory))
 
+	h.curve.add(service.Share.Ways, h.effort(), h.age)
+	h.caution = caution(obs.Cores, slow, h.debt)
 	h.notePain(service, weight(recentMemory))
 	kept, cores := 1-weight(lessonMemory), float64(obs.WholeCores(service.Share.Cores))
 	felt := min(h.pain, 1) + 1e-12
@@ -116,6 +131,13 @@ func (h *history) noteShare(share policy.Share, elapsed time.Duration) {
 	h.sinceGrowth += elapsed
 }
 
+// noteJitter bounds each term, so that a step in the load is not taken for bursts.
+func (h *history) noteJitter(before, forget float64) {
+	change, even := h.now[sumArrivals]-before, h.now[sumArrivals]+before
+	h.jitter += min(change*change, 20*even) - forget*h.jitter
+	h.evenJitter += even + 1e-9 - forget*h.evenJitter
+}
+
 // notePain charges late requests by how near they bring a window to missing. A trickle within the
 // budget is nearly free, a burst that fills it costs one window, and more costs little more.
 func (h *history) notePain(service *policy.Service, fading float64) {
@@ -139,9 +161,14 @@ func (h *history) nearTarget(service *policy.Service) bool {
 	return h.recentLate > h.breakingPoint(service)/4 || h.slow.perRequest(sumOver+nearMark) > service.Target.Budget()
 }
 
+// effort is what work costs now: cycles for an instruction where they are counted, or else CPU time for a request.
+func (h *history) effort() float64 {
+	return cmp.Or(h.fast.perInstruction(sumCycles), h.fast.perRequest(sumCPU))
+}
+
 // breakingPoint is how many late requests make a window miss.
 func (h *history) breakingPoint(service *policy.Service) float64 {
-	return max(service.Target.Budget()*h.slow.perSecond(sumArrivals)*window.Seconds()+0.5, 1)
+	return max(service.Target.Budget()*h.slow.perSecond(sumArrivals)*policy.QoSWindow.Seconds()+0.5, 1)
 }
 
 // demand is the CPUs that the arrivals in a pool call for. It passes the CPU use when requests pile up.

@@ -22,6 +22,7 @@ const (
 	sumCPU     // seconds
 	sumWait    // seconds
 	sumLatency // in targets
+	sumWorst   // each interval's longest latency, in targets, times its requests
 	sumCycles
 	sumInstructions
 	sumMisses
@@ -51,7 +52,7 @@ func (p *pool) add(interval *pool, reach span, rate float64) {
 }
 
 // read makes the pool hold one interval of a service.
-func (p *pool) read(service *policy.Service, elapsed time.Duration, inFlightBefore int) {
+func (p *pool) read(service *policy.Service, bad, total float64, elapsed time.Duration, inFlightBefore int) {
 	seconds := elapsed.Seconds()
 	*p = pool{sumSeconds: seconds, sumCPU: service.CPU * seconds, sumWait: service.Wait * seconds}
 	if instructions, ok := service.Counters.Get(pmu.Instructions); ok {
@@ -59,7 +60,6 @@ func (p *pool) read(service *policy.Service, elapsed time.Duration, inFlightBefo
 		p[sumCycles], _ = service.Counters.Get(pmu.Cycles)
 		p[sumMisses], _ = service.Counters.Get(pmu.CacheMisses)
 	}
-	bad, total := service.Bad()
 	if service.Target.MaxLoss > 0 {
 		p[sumArrivals], p[sumFinished] = total, max(total-bad, 0)
 		for mark := range tailMarks {
@@ -77,6 +77,7 @@ func (p *pool) read(service *policy.Service, elapsed time.Duration, inFlightBefo
 		}
 		slower -= float64(n)
 		p[sumLatency] += float64(n) * min(latency, 10)
+		p[sumWorst] = total * min(latency, 2)
 	}
 	p[sumOver+lateMark] = bad
 }

@@ -1,0 +1,49 @@
+package policy
+
+import "time"
+
+// QoSWindow is the stretch of time that meets or misses a target as a whole.
+const QoSWindow = 2 * time.Second
+
+// Verdict is how a service did over one or more QoS windows.
+type Verdict struct {
+	Bad, Total      float64 // as from Service.Bad
+	Windows, Missed int
+}
+
+// Add takes in other windows.
+func (v *Verdict) Add(other Verdict) {
+	*v = Verdict{v.Bad + other.Bad, v.Total + other.Total, v.Windows + other.Windows, v.Missed + other.Missed}
+}
+
+// BadShare returns the share of requests that were late, or of packets that were lost.
+func (v Verdict) BadShare() float64 { return v.Bad / max(v.Total, 1) }
+
+// Judge cuts a service's intervals into QoS windows. A request counts when it finishes, so that one
+// which is meant to stay in flight never does. The zero value is at the start of a window.
+type Judge struct {
+	open       Verdict
+	elapsed    time.Duration
+	overloaded bool
+}
+
+// Add takes in an interval, with the results of the service's Bad. If that ends a window which had
+// traffic, it returns that window; otherwise a Verdict of none.
+func (j *Judge) Add(s *Service, bad, total float64, elapsed time.Duration) (closed Verdict) {
+	j.open.Add(Verdict{Bad: bad, Total: total})
+	j.overloaded = j.overloaded || s.Overloaded
+	if j.elapsed += elapsed; j.elapsed+elapsed/2 < QoSWindow {
+		return closed
+	}
+	if j.open.Total > 0 {
+		closed = j.open
+		if j.overloaded {
+			closed.Bad = closed.Total // those that were timed had queued out of sight first
+		}
+		if closed.Windows = 1; closed.BadShare() > s.Target.Budget() {
+			closed.Missed = 1
+		}
+	}
+	*j = Judge{}
+	return closed
+}
