@@ -165,6 +165,7 @@ func (l *loop) describe(s *service) status.Service {
 	if s.slot < 0 || l.controller == nil {
 		return described
 	}
+	described.Unattainable = l.unattainable(s)
 	// Until a new controller's first step, what the last one wrote is still in force.
 	held, cpus := s.share, s.group.CPUs()
 	if l.placed() {

@@ -17,6 +17,7 @@ const (
 	configFault     faultKind = "config"  // a reload was refused
 	controlFault    faultKind = "control" // control was given up, until the cause goes
 	journalFault    faultKind = "journal"
+	learnFault      faultKind = "learn" // a learned model could not be read or kept
 	listenFault     faultKind = "listen"
 	kubernetesFault faultKind = "kubernetes" // the API server cannot be reached
 	starvedFault    faultKind = "starved"    // batch needed a turn
@@ -29,7 +30,7 @@ const (
 )
 
 var faultKinds = []faultKind{
-	applyFault, cgroupFault, configFault, controlFault, journalFault, kubernetesFault, listenFault,
+	applyFault, cgroupFault, configFault, controlFault, journalFault, kubernetesFault, learnFault, listenFault,
 	policyFault, restartFault, staleFault, starvedFault, stuckFault, waysFault, writerFault,
 }
 

@@ -32,6 +32,7 @@ type loop struct {
 	plan       control.Plan
 	controller *control.Controller // nil while there is nothing to control
 	pupil      pupil
+	learning   *learning // nil unless the default policy learns
 	tenure     tenure
 	endpoints  endpoints
 
@@ -269,6 +270,7 @@ func (l *loop) upkeep() {
 	l.endpoints.listen(l.agent, l.config.Listen)
 	l.faults.note(configFault, "", l.refused)
 	l.summarise()
+	l.letLearn()
 	l.publish()
 	select {
 	case l.seconds <- struct{}{}:
@@ -334,6 +336,7 @@ func (l *loop) release() error {
 
 func (l *loop) close() error {
 	err := l.release()
+	l.stopLearning()
 	l.endpoints.close()
 	l.pods.close()
 	return errors.Join(err, l.timer.Close())

@@ -10,6 +10,7 @@ import (
 
 	"tailor/agent/cgroup"
 	"tailor/agent/config"
+	"tailor/agent/diagnosis"
 	"tailor/agent/monitor"
 	"tailor/agent/status"
 	"tailor/policy"
@@ -39,6 +40,7 @@ type service struct {
 	share     policy.Share
 	changed   time.Time
 	processes processes
+	diagnosis diagnosis.Case
 }
 
 // follow makes the measured groups those of a config. A service that stays keeps its history.

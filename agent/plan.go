@@ -159,6 +159,9 @@ func (l *loop) replan() error {
 		return err
 	}
 	l.pupil.follow(decider, &l.board)
+	if decider, err = l.learnWith(decider); err != nil {
+		return err
+	}
 	// The rules that tailor is compared with are to be seen as they are.
 	options := control.Options{Guard: l.config.Guard && l.config.Policy == catalog.Default}
 	if l.controller, err = control.New(plan, l.host, decider, options); err != nil {

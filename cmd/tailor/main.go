@@ -82,7 +82,7 @@ func benchCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	bench.AddCommand(policyCommand(), serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
-	bench.AddCommand(papersCommand(), gymCommand())
+	bench.AddCommand(learningCommand(), papersCommand(), gymCommand())
 	bench.AddCommand(overheadCommand(), fidelityCommand())
 	return bench
 }

@@ -72,6 +72,9 @@ func (m *Model) Save(path string) error {
 	return nil
 }
 
+// Checksum identifies the weights, in eight hexadecimal digits.
+func (m *Model) Checksum() string { return m.container().metadata["crc32"] }
+
 // Load reads the model at path, which must have the wanted names.
 func Load(path string, want Names) (*Model, error) {
 	file, err := os.Open(path)
