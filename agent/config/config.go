@@ -30,6 +30,9 @@ type Config struct {
 	ReservedCPUs topology.CPUSet `mapstructure:"reserved_cpus"` // never handed out
 	IdleClass    bool            `mapstructure:"idle_class"`    // batch may be given cpu.idle
 
+	// HardwareCounters allows a PMU to be used, which takes a program on every context switch.
+	HardwareCounters bool `mapstructure:"hardware_counters"`
+
 	Policy   string        `mapstructure:"policy"`
 	Model    string        `mapstructure:"model"`    // empty for the embedded one
 	Interval time.Duration `mapstructure:"interval"` // 0 for the policy's own

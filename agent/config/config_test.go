@@ -43,7 +43,7 @@ func TestFilesAsPeopleSaveThemMeanTheSame(t *testing.T) {
 			Isolation: Shared, Resources: []Resource{Cores, Ways},
 		}},
 		Batch:     []Member{{Cgroup: "batch.slice"}},
-		IdleClass: true, Policy: "dqn", Guard: true, StateDir: "/var/lib/tailor", Listen: "127.0.0.1:9477",
+		IdleClass: true, HardwareCounters: true, Policy: "dqn", Guard: true, StateDir: "/var/lib/tailor", Listen: "127.0.0.1:9477",
 	}
 	with := func(old, replacement string) string { return strings.ReplaceAll(minimal, old, replacement) }
 	for name, text := range map[string]string{
@@ -91,6 +91,7 @@ services:
 batch_floor: 1
 reserved_cpus: [0, 2-3]
 idle_class: false
+hardware_counters: false
 learn: true
 listen: ""
 `), nil, mounts)
@@ -112,7 +113,7 @@ listen: ""
 	if db := c.Services[2]; db.Manages(Cores) || db.Target() != (policy.Target{}) {
 		t.Errorf("a service without a target is managed: %#v", db)
 	}
-	if c.BatchFloor != 1 || c.ReservedCPUs != topology.CPUs(0, 2, 3) || !c.Learn || c.IdleClass || c.Listen != "" {
+	if c.BatchFloor != 1 || c.ReservedCPUs != topology.CPUs(0, 2, 3) || !c.Learn || c.HardwareCounters || c.IdleClass || c.Listen != "" {
 		t.Errorf("got %+v", c)
 	}
 }

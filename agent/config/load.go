@@ -20,7 +20,7 @@ const MaxSize = 1 << 20
 
 // defaults lists the keys that the environment and flags can set, as TAILOR_STATE_DIR and --state-dir.
 var defaults = map[string]any{
-	"batch_floor": 0, "reserved_cpus": "", "idle_class": true,
+	"batch_floor": 0, "reserved_cpus": "", "idle_class": true, "hardware_counters": true,
 	"policy": "dqn", "model": "", "interval": "0s", "guard": true, "learn": false,
 	"state_dir": DefaultStateDir, "listen": DefaultListen,
 }
