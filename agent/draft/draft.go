@@ -27,6 +27,8 @@ const (
 	lowestTarget = time.Millisecond
 	// fewestRequests is what a p99 takes.
 	fewestRequests = 100
+	// crowded is the mean number of threads waiting for a CPU, from which latency shows the host and not the service.
+	crowded = 0.5
 )
 
 // Host is what was seen.
@@ -72,8 +74,9 @@ func Write(host Host) (Draft, error) {
 	}
 	for _, line := range passedOver {
 		w.comment("  ", "%s", line)
+		w.WriteString("\n")
 	}
-	w.WriteString("\n# What gets the CPUs and cache that the services do not need.\nbatch:\n")
+	w.WriteString("# What gets the CPUs and cache that the services do not need.\nbatch:\n")
 	if host.Batch == DefaultBatch {
 		w.comment("  ", "Start a job in it with `systemd-run --slice=%s JOB`.", DefaultBatch)
 	}
@@ -145,6 +148,9 @@ func (w *writer) service(s *watch.Server) {
 	switch {
 	case s.Stalled || s.LowerBound:
 		w.comment(indent, "It was overloaded, so there is no target to suggest.")
+		w.comment(indent, example)
+	case s.Wait > max(crowded, s.CPU):
+		w.comment(indent, "It waited for CPUs longer than it ran, so there is no target to suggest. Is batch running?")
 		w.comment(indent, example)
 	case s.Requests < fewestRequests:
 		w.comment(indent, "%d requests are too few to suggest a target.", s.Requests)

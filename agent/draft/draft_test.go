@@ -37,12 +37,14 @@ func load(t rapid.TB, dir, text string) *config.Config {
 func TestSuggestions(t *testing.T) {
 	overloaded := server("system.slice/system-db.slice/db@a\\x2db.service", 5000, 900)
 	overloaded.LowerBound = true
+	starved := server("starved", 700, 670e3)
+	starved.CPU, starved.Wait = 0.32, 0.68
 	d, err := Write(Host{Batch: DefaultBatch, Servers: []watch.Server{
 		server("system.slice/web.service", 5000, 1900),
 		server("system.slice/web.service/helper", 4000, 100),
 		server("user.slice/user@7.service/web.service", 3000, 2001),
 		server("cache", 100, 30),
-		overloaded,
+		overloaded, starved,
 		server("system.slice/ssh.service", 99, 500),
 		server("system.slice/tailor.service", 500, 500),
 		server("system.slice/api.socket", 500, 500),
@@ -66,14 +68,15 @@ func TestSuggestions(t *testing.T) {
 		{"web-2", "", "user.slice/user@7.service/web.service", 5 * time.Millisecond},
 		{"cache", "", "cache", time.Millisecond},
 		{`db@a\x2db`, `db@a\x2db.service`, "", 0},
+		{"starved", "", "starved", 0},
 		{"ssh", "ssh.service", "", 0},
 	}
-	if !slices.Equal(got, want) || d.Services != 5 || d.Targets != 3 || strings.Count(d.Text, "is left out") != 6 {
+	if !slices.Equal(got, want) || d.Services != 6 || d.Targets != 3 || strings.Count(d.Text, "is left out") != 6 {
 		t.Errorf("got %v from\n%s", got, d.Text)
 	}
 	// What is offered in comments must work once the marks are gone.
 	uncommented := strings.NewReplacer("# slo:", "slo:", "# ports:", "ports:", "# listen:", "listen:").Replace(d.Text)
-	if last := load(t, t.TempDir(), uncommented).Services[4]; last.SLO == nil || len(last.Ports) != 2 {
+	if last := load(t, t.TempDir(), uncommented).Services[5]; last.SLO == nil || len(last.Ports) != 2 {
 		t.Errorf("got %+v", last)
 	}
 }
