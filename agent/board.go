@@ -101,8 +101,9 @@ func (l *loop) summarise() {
 		for _, s := range l.host.services {
 			s.totals.Add(&s.second)
 		}
-		published.CountGain(l.host.pool.Count(), interval, used, waited)
+		published.CountGain(l.host.pool.Count(), interval, used, min(waited, l.host.idleSeconds))
 	})
+	l.host.idleSeconds = 0
 }
 
 // publish puts the state of control on the board.

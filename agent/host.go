@@ -40,10 +40,11 @@ type host struct {
 	disturbed bool      // something was amiss since the last observation
 	verified  time.Time // when the last read-back of the files began
 
-	observed time.Time
-	scratch  policy.Measurement
-	carried  *policy.Observation // the earlier seconds of a step that is longer than one
-	latest   *policy.Observation
+	observed    time.Time
+	idleSeconds float64 // of the pool's CPUs, since the last summary
+	scratch     policy.Measurement
+	carried     *policy.Observation // the earlier seconds of a step that is longer than one
+	latest      *policy.Observation
 
 	applyErr      error
 	failedApplies int    // in a row
@@ -84,7 +85,9 @@ func (h *host) measure(obs *policy.Observation) {
 		batch.cores, batch.waiting = batch.cores+h.scratch.CPU, batch.waiting+h.scratch.Wait
 	}
 	h.batchUse = batch
-	if busy := h.monitor.ReadHost(); obs != nil {
+	busy := h.monitor.ReadHost()
+	h.idleSeconds += max(float64(h.pool.Count())-busy, 0) * elapsed.Seconds()
+	if obs != nil {
 		obs.Elapsed, obs.BatchCPU, obs.OtherCPU = elapsed, batch.cores, max(busy-serving-batch.cores, 0)
 	}
 }

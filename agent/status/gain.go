@@ -12,9 +12,9 @@ type Gain struct {
 	byCoresLeft []float64
 }
 
-// CountGain adds an interval in which batch used and waited for some CPU time. All three are in
-// seconds, and cpus is how many tailor hands out.
-func (s *Status) CountGain(cpus int, interval, used, waited float64) {
+// CountGain adds an interval in which batch used some CPU time, and was denied some: it waited while
+// CPUs were idle. All three are in seconds, and cpus is how many tailor hands out.
+func (s *Status) CountGain(cpus int, interval, used, denied float64) {
 	if s.Mode != Controlling {
 		return
 	}
@@ -23,7 +23,7 @@ func (s *Status) CountGain(cpus int, interval, used, waited float64) {
 		g.byCoresLeft = append(g.byCoresLeft, 0)
 	}
 	for left := range g.byCoresLeft {
-		g.byCoresLeft[left] += used - min(used+waited, float64(left)*interval)
+		g.byCoresLeft[left] += used - min(used+denied, float64(left)*interval)
 	}
 	g.SplitCores = 0
 	for _, service := range s.Services {

@@ -15,20 +15,20 @@ func TestGainIsOverASplitAtThePeak(t *testing.T) {
 	s := Status{Services: []Service{web, measured}}
 	for _, second := range []struct {
 		mode                Mode
-		web, batch, waiting float64
+		web, batch, denied float64
 		split               int
 		gainedInTotal       float64
 	}{
-		{Controlling, 0.5, 7.5, 1, 1, 0.5},
+		{Controlling, 0.5, 7.5, 0, 1, 0.5},
 		{Controlling, 0.5, 2, 0, 1, 0.5}, // batch wanted no more
-		{Controlling, 0.5, 5, 3, 1, 0.5 - 2},
-		{Paused, 0.5, 7.5, 1, 1, 0.5 - 2},
-		{Controlling, 3.5, 4.5, 4, 4, 3.5 + 1 + 0.5},
-		{Controlling, 8, 0, 8, 7, 6.5 + 1 + 4 + 3.5 - 1},
+		{Controlling, 0.5, 5, 2.5, 1, 0.5 - 2},
+		{Paused, 0.5, 7.5, 0, 1, 0.5 - 2},
+		{Controlling, 3.5, 4.5, 0, 4, 3.5 + 1 + 0.5},
+		{Controlling, 7.5, 0, 0.5, 7, 6.5 + 1 + 4 + 3.5 - 0.5},
 	} {
 		s.Mode = second.mode
 		web.Totals.Add(&monitor.Summary{CPU: second.web, Latency: new(hist.Histogram)})
-		s.CountGain(8, 1, second.batch, second.waiting)
+		s.CountGain(8, 1, second.batch, second.denied)
 		if off := s.Gain.CPUSeconds - second.gainedInTotal; s.Gain.SplitCores != second.split || off*off > 1e-18 {
 			t.Errorf("after %+v: got %+v", second, s.Gain)
 		}
