@@ -72,13 +72,13 @@ func newLoop(a *agent, cfg *config.Config) (*loop, error) {
 	if a.state != nil {
 		save, l.paused = a.state.journal.Save, a.state.paused()
 	}
-	measurer, err := monitor.Open(a.Log)
+	measurer, err := monitor.OpenCounting(a.Log, cfg.HardwareCounters)
 	if err != nil {
 		l.pods.close()
 		return nil, err
 	}
 	l.host = &host{agent: a, monitor: measurer, cgroups: cgroup.NewManager(a.mounts, save), observed: time.Now()}
-	if !measurer.HasPMU() {
+	if cfg.HardwareCounters && !measurer.HasPMU() {
 		a.Log.Info("this host has no PMU: going by latency, CPU time and run-queue wait, without hardware counters")
 	}
 	if l.paused {
@@ -105,6 +105,9 @@ func newLoop(a *agent, cfg *config.Config) (*loop, error) {
 func (l *loop) adopt(cfg *config.Config) error {
 	if l.config != nil && cfg.StateDir != l.config.StateDir {
 		return errors.New("state_dir: it cannot change while the agent runs: restart the agent")
+	}
+	if l.config != nil && cfg.HardwareCounters != l.config.HardwareCounters {
+		return errors.New("hardware_counters: it cannot change while the agent runs: restart the agent")
 	}
 	if err := l.cpus.check(cfg); err != nil {
 		return err
