@@ -47,8 +47,9 @@ type part struct {
 
 var parts = []part{
 	{"agent", func(b *Bench, ctx context.Context) error { return b.agent(ctx, host{services: 1, threads: 64}) }},
+	// A shared service that the idle class is enough for leaves little to learn.
 	{"learning", func(b *Bench, ctx context.Context) error {
-		return b.agent(ctx, host{services: 1, threads: 64, learn: true})
+		return b.agent(ctx, host{services: 1, threads: 64, exclusive: true, learn: true})
 	}},
 	{"writing", func(b *Bench, ctx context.Context) error { return b.writing(ctx, host{services: 1, threads: 64}) }},
 	{"1000-threads", func(b *Bench, ctx context.Context) error { return b.writing(ctx, host{services: 3, threads: 1000}) }},

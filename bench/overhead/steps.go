@@ -3,16 +3,10 @@ package overhead
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net"
-	"os/exec"
 	"time"
-
-	"github.com/prometheus/procfs"
-	"golang.org/x/sys/unix"
 
 	"tailor/agent/config"
 	"tailor/agent/status"
@@ -37,6 +31,8 @@ type agentRun struct {
 	ready    time.Duration
 	cores    float64
 	resident int // bytes
+
+	gradientSteps uint64
 }
 
 // agent measures `tailor run` as it is shipped.
@@ -55,6 +51,7 @@ func (b *Bench) agent(ctx context.Context, h host) error {
 	cpuBudget := 0.3
 	if h.learn {
 		cpuBudget = 0.5
+		b.report("gradient steps", "", 0, float64(run.gradientSteps))
 	}
 	b.report("CPU", "% of a core", cpuBudget*one, 100*run.cores)
 	b.report("resident", "MB", 30*one, float64(run.resident)/1e6)
@@ -117,9 +114,13 @@ func (b *Bench) alarm(ctx context.Context) error {
 	return nil
 }
 
-// askInTurn sends a request every few milliseconds, to one service after another.
 func (b *Bench) askInTurn(ctx context.Context, servers []rig.Server) error {
-	for i, began := 0, time.Now(); time.Since(began) < b.Length; i++ {
+	return askFor(ctx, servers, b.Length)
+}
+
+// askFor sends a request every few milliseconds, to one service after another.
+func askFor(ctx context.Context, servers []rig.Server, length time.Duration) error {
+	for i, began := 0, time.Now(); time.Since(began) < length; i++ {
 		server := servers[i%len(servers)]
 		target, err := loadgen.ParseTarget(server.URL, server.Request)
 		if err != nil {
@@ -201,60 +202,15 @@ func (b *Bench) runAgent(ctx context.Context, h host, args ...string) (run agent
 	if err != nil {
 		return run, err
 	}
-	if run.ready, err = ready, agent.Ready(); err == nil {
+	if run.ready, err = ready, agent.Ready(); err == nil && h.learn {
+		err = awaitLearning(ctx, servers, fmt.Sprint(settings["state_dir"]))
+	}
+	if err == nil {
 		run.cores, run.resident, err = costDuring(command.Process.Pid, func() error { return h.load(ctx, servers) })
+	}
+	if err == nil && h.learn {
+		run.gradientSteps, err = gradientSteps(ctx, fmt.Sprint(settings["state_dir"]))
 	}
 	err = cmp.Or(errors.Join(err, agent.Stop()), json.Unmarshal(last, &run.Total))
 	return run, err
-}
-
-// startAgent waits for an agent to say that it is ready, as it would to systemd, and returns how long that took.
-func startAgent(ctx context.Context, command *exec.Cmd, read func([]byte) error) (*rig.Process, time.Duration, error) {
-	address := &net.UnixAddr{Name: "@tailor-bench-" + rand.Text(), Net: "unixgram"}
-	notices, err := net.ListenUnixgram("unixgram", address)
-	if err != nil {
-		return nil, 0, err
-	}
-	defer notices.Close()
-	command.Env = append(command.Env, "NOTIFY_SOCKET="+address.Name)
-	began := time.Now()
-	agent, err := rig.Start("the agent", command, read)
-	if err != nil {
-		return nil, 0, err
-	}
-	go func() {
-		_ = agent.Wait() // Stop reports it
-		notices.Close()
-	}()
-	if _, err := notices.Read(make([]byte, 64)); err != nil {
-		return nil, 0, cmp.Or(ctx.Err(), agent.Stop(), errors.New("the agent ended before it was ready"))
-	}
-	return agent, time.Since(began), nil
-}
-
-// costDuring returns the cores that a process used while something was done, and its memory afterwards.
-func costDuring(pid int, do func() error) (cores float64, resident int, err error) {
-	began, before := time.Now(), processCPU(pid)
-	if err := do(); err != nil {
-		return 0, 0, err
-	}
-	cores = float64(processCPU(pid)-before) / float64(time.Since(began))
-	resident, err = residentBytes(pid)
-	return cores, resident, err
-}
-
-// processCPU reads a process's CPU clock, which unlike its stat file counts nanoseconds.
-func processCPU(pid int) time.Duration {
-	var spent unix.Timespec
-	_ = unix.ClockGettime(int32(^pid<<3|2), &spent) // if it has ended, its owner learns of that
-	return time.Duration(spent.Nano())
-}
-
-func residentBytes(pid int) (int, error) {
-	process, err := procfs.NewProc(pid)
-	if err != nil {
-		return 0, err
-	}
-	state, err := process.NewStatus()
-	return int(state.VmRSS), err
 }
