@@ -88,8 +88,8 @@ func mockAgent(t *testing.T) string {
 		n := uint64(time.Since(started) / (100 * time.Millisecond))
 		totals := &status.Totals{Packets: 100 * n, Drops: 2 * n, Counters: map[string]float64{"cycles": 2 * float64(n), "instructions": 3 * float64(n)}}
 		for range n {
-			for _, latency := range []time.Duration{2, 2, 2, 40} {
-				totals.Latency.Add(latency * time.Millisecond)
+			for _, millis := range []int{2, 2, 2, 40} {
+				totals.Latency.Add(time.Duration(millis) * time.Millisecond)
 			}
 		}
 		return &status.Status{

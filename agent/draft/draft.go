@@ -206,8 +206,8 @@ func scalar(text string) string {
 // target returns the lowest round figure that leaves the headroom.
 func target(p99Micros float64) time.Duration {
 	for decade := lowestTarget; ; decade *= 10 {
-		for _, tenths := range []time.Duration{10, 15, 20, 30, 40, 50, 60, 80} {
-			if round := decade / 10 * tenths; float64(round.Microseconds()) >= headroom*p99Micros {
+		for _, tenths := range []int{10, 15, 20, 30, 40, 50, 60, 80} {
+			if round := decade / 10 * time.Duration(tenths); float64(round.Microseconds()) >= headroom*p99Micros {
 				return round
 			}
 		}

@@ -14,10 +14,10 @@ func TestGainIsOverASplitAtThePeak(t *testing.T) {
 	web, measured := Service{Allocation: new(Allocation), Totals: new(Totals)}, Service{Totals: &Totals{PeakCores: 3}}
 	s := Status{Services: []Service{web, measured}}
 	for _, second := range []struct {
-		mode                Mode
+		mode               Mode
 		web, batch, denied float64
-		split               int
-		gainedInTotal       float64
+		split              int
+		gainedInTotal      float64
 	}{
 		{Controlling, 0.5, 7.5, 0, 1, 0.5},
 		{Controlling, 0.5, 2, 0, 1, 0.5}, // batch wanted no more
