@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -16,6 +17,8 @@ import (
 	"runtime/debug"
 	"slices"
 	"strconv"
+	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -23,6 +26,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"tailor/agent/config"
+	"tailor/agent/resctrl"
 	"tailor/agent/resctrl/resctrltest"
 	"tailor/internal/cgroupfs"
 	"tailor/internal/testenv"
@@ -111,28 +115,46 @@ var stageLengths = [...]time.Duration{
 	starting: 200 * time.Millisecond, takingControl: 40 * time.Millisecond, controlling: 20 * time.Millisecond, exiting: 40 * time.Millisecond,
 }
 
+// Loading BPF takes most of the time, so two agents share the kills, and the host's resctrl.
 func TestNothingIsLostInTwoHundredKills(t *testing.T) {
-	r := newWaysRig(t, resctrltest.Intel())
+	host, each := newWaysRig(t, resctrltest.Intel()), 100
+	if slowBuild() {
+		each = 8
+	}
+	var lanes sync.WaitGroup
+	for seed := range uint64(2) {
+		lanes.Go(func() {
+			t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { killRepeatedly(newRig(t, exclusive), host.model, each, seed) })
+		})
+	}
+	lanes.Wait()
+	host.wantNoGroups()
+}
+
+func killRepeatedly(r *rig, model *resctrltest.Model, wanted int, seed uint64) {
 	r.poll = time.Millisecond
-	job, pinned := testenv.Child(t, r.batch, "job"), testenv.Child(t, r.batch, "pinned")
+	job, pinned := testenv.Child(r, r.batch, "job"), testenv.Child(r, r.batch, "pinned")
 	r.write(pinned.CPUSetFile("cpuset.cpus"), "1")
 	r.write(r.weightFile(r.batch), "300")
 	for _, group := range []*cgroupfs.Scratch{r.service, job, pinned} {
 		r.populate(group)
 	}
 	original := r.files(job, pinned)
+	hasGroups := func() bool {
+		return slices.ContainsFunc(slices.Collect(maps.Keys(model.Masks(999))), func(group string) bool {
+			return strings.HasPrefix(group, string(resctrl.ClaimFor(r.stateDir)))
+		})
+	}
 	restored := func() {
-		t.Helper()
+		r.Helper()
 		r.restore()
 		r.wantFiles(original, job, pinned)
-		r.wantNoGroups()
-	}
-	wanted := 200
-	if slowBuild() {
-		wanted = 12
+		if hasGroups() {
+			r.Fatalf("resctrl is left with %x\n%s", model.Masks(999), &r.log)
+		}
 	}
 	var (
-		random                             = rand.New(rand.NewPCG(1, 2))
+		random                             = rand.New(rand.NewPCG(seed, 2))
 		programs                           []ebpf.ProgramID
 		kills, restoreKills, files, groups int
 	)
@@ -145,7 +167,7 @@ func TestNothingIsLostInTwoHundredKills(t *testing.T) {
 			r.until("it has attached its programs", func() bool { return r.programs() > 0 })
 		}
 		if stage >= controlling {
-			r.until("it is in control", func() bool { return r.idle() && r.model.GroupOn(0) != "" })
+			r.until("it is in control", func() bool { return r.idle() && hasGroups() })
 			programs = append(programs, heldPrograms(agent)...)
 		}
 		if stage == exiting {
@@ -157,7 +179,7 @@ func TestNothingIsLostInTwoHundredKills(t *testing.T) {
 		if r.files(job, pinned) != original {
 			files++
 		}
-		if len(r.model.Masks(999)) > 2 {
+		if hasGroups() {
 			groups++
 		}
 		// Otherwise the next start has to restore, and may itself be killed while it does.
@@ -172,8 +194,8 @@ func TestNothingIsLostInTwoHundredKills(t *testing.T) {
 	}
 	restored()
 	r.until("every program is unloaded", func() bool { return !slices.ContainsFunc(programs, loaded) })
-	t.Logf("%d kills of the agent left changed cgroups %d times and resctrl groups %d times; %d more hit a restore", kills, files, groups, restoreKills)
+	r.Logf("%d kills of the agent left changed cgroups %d times and resctrl groups %d times; %d more hit a restore", kills, files, groups, restoreKills)
 	if groups == 0 || len(programs) == 0 || files == 0 && !slowBuild() {
-		t.Error("so the test proves nothing")
+		r.Error("so the test proves nothing")
 	}
 }

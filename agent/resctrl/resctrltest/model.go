@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"sync"
 	"syscall"
 	"testing"
@@ -78,6 +79,7 @@ func Mount(t testing.TB, shape Shape) *Model {
 	if err != nil {
 		testenv.Unavailable(t, "needs FUSE: %v", err)
 	}
+	keepFromChildren()
 	table, original := filepath.Join(t.TempDir(), "mounts"), resctrl.MountTable
 	t.Cleanup(func() {
 		useMountTable(original)
@@ -91,6 +93,18 @@ func Mount(t testing.TB, shape Shape) *Model {
 	useMountTable(table)
 	t.Setenv(tableVariable, table)
 	return m
+}
+
+// keepFromChildren closes the FUSE device on exec, which the library does not. If the test died, a child
+// that held it would keep the mount alive with nobody to answer, and whatever touched it would hang.
+func keepFromChildren() {
+	descriptors, _ := filepath.Glob("/proc/self/fd/*") // the pattern is well formed
+	for _, path := range descriptors {
+		if target, _ := os.Readlink(path); target == "/dev/fuse" {
+			fd, _ := strconv.Atoi(filepath.Base(path))
+			syscall.CloseOnExec(fd)
+		}
+	}
 }
 
 // Masks returns each group's L3 mask in one domain, its data mask under CDP. The root is "".
