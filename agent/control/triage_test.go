@@ -9,16 +9,16 @@ import (
 	"tailor/policy"
 )
 
-// live runs for a time, in which the first service is late as often as its cores make it. It returns the
+// live runs for a time, in which the first service uses half a core and is late as often as its cores make it. It returns the
 // share of the steps in which it was late, and its mean cores.
-func (r *rig) live(span time.Duration, cpu float64, late func(cores int) int) (lateSteps, cores float64) {
+func (r *rig) live(span time.Duration, late func(cores int) int) (lateSteps, cores float64) {
 	r.t.Helper()
 	steps, measured := float64(span/interval), map[int]policy.Measurement{}
 	for range span / interval {
 		held := r.Held(0).Cores
 		n := late(held)
 		if _, ok := measured[n]; !ok {
-			measured[n] = served(cpu, n)
+			measured[n] = served(0.5, n)
 		}
 		r.host.services[0] = measured[n]
 		r.steps(1)
@@ -43,8 +43,8 @@ func TestAServiceThatThePolicyFailsGetsLittleMoreThanItNeeds(t *testing.T) {
 		need := rapid.IntRange(2, 60).Draw(t, "need")
 		r := newRig(t, planFor(flat(64), rapid.Bool().Draw(t, "exclusive")), Options{Guard: true})
 		r.ask(1)
-		r.live(5*time.Minute, 0.5, needs(need))
-		late, cores := r.live(10*time.Minute, 0.5, needs(need))
+		r.live(5*time.Minute, needs(need))
+		late, cores := r.live(10*time.Minute, needs(need))
 		if _, unattainable := r.Unattainable(0); unattainable || late > 0.02 || cores > 1.15*float64(need)+1 {
 			t.Fatalf("late %.1f%% of the time on %.1f cores; unattainable: %v", 100*late, cores, unattainable)
 		}
@@ -53,9 +53,9 @@ func TestAServiceThatThePolicyFailsGetsLittleMoreThanItNeeds(t *testing.T) {
 
 func TestARescueEndsWhenItIsNoLongerNeeded(t *testing.T) {
 	r := guardedRig(t, true, 2)
-	r.live(time.Minute, 0.5, needs(9))
+	r.live(time.Minute, needs(9))
 	r.holds(r.Held(0).Cores, ReasonRescue)
-	r.live(10*time.Minute, 0.5, needs(1))
+	r.live(10*time.Minute, needs(1))
 	if got := r.Held(0).Cores; got != 2 {
 		t.Errorf("it still has %d cores", got)
 	}
@@ -63,18 +63,18 @@ func TestARescueEndsWhenItIsNoLongerNeeded(t *testing.T) {
 
 func TestAnUnattainableTargetIsReportedAndCannotStarveBatch(t *testing.T) {
 	r := guardedRig(t, true, 16)
-	r.live(time.Minute, 0.5, needs(99))
+	r.live(time.Minute, needs(99))
 	trial, found := r.Unattainable(0)
 	if !found || trial.CPUs != 16 || trial.CPU != 0.5 || trial.BadShare() != 0.05 {
 		t.Fatalf("found %v by %+v", found, trial)
 	}
-	if _, cores := r.live(time.Hour, 0.5, needs(99)); cores > 3.5 {
+	if _, cores := r.live(time.Hour, needs(99)); cores > 3.5 {
 		t.Errorf("a service that uses half a core kept %.1f from batch", cores)
 	}
 	r.alarm()
 	r.holds(3, ReasonUnattainable)
 
-	r.live(20*time.Second, 0.5, needs(1))
+	r.live(20*time.Second, needs(1))
 	if _, found := r.Unattainable(0); found {
 		t.Error("it is still reported after it has recovered")
 	}
@@ -83,8 +83,8 @@ func TestAnUnattainableTargetIsReportedAndCannotStarveBatch(t *testing.T) {
 
 func TestACeilingIsLiftedSoonAfterTheCauseGoes(t *testing.T) {
 	r := guardedRig(t, true, 16)
-	r.live(30*time.Minute, 0.5, func(int) int { return 900 })
-	if late, _ := r.live(3*time.Minute, 0.5, needs(8)); late > 0.25 {
+	r.live(30*time.Minute, func(int) int { return 900 })
+	if late, _ := r.live(3*time.Minute, needs(8)); late > 0.25 {
 		t.Errorf("it was late for %.0f%% of the next three minutes", 100*late)
 	}
 }
@@ -96,7 +96,7 @@ func TestATrialTakesNothingThatANeighbourMayNeed(t *testing.T) {
 	r.host.services[1], r.host.services[2] = served(2, 0), served(4, 0)
 	r.ask(2, 9, 0)
 	most := 0
-	r.live(time.Minute, 0.5, func(cores int) int {
+	r.live(time.Minute, func(cores int) int {
 		if most = max(most, cores); r.Held(1).Cores != 9 || r.Placement().Services[2].CPUs.Count() < 10 {
 			t.Fatalf("its neighbours have %d and %v", r.Held(1).Cores, r.Placement().Services[2].CPUs)
 		}
@@ -109,7 +109,7 @@ func TestATrialTakesNothingThatANeighbourMayNeed(t *testing.T) {
 
 func TestWhatIsKnownOfAServiceOutlivesItsController(t *testing.T) {
 	before := guardedRig(t, true, 16)
-	before.live(time.Minute, 0.5, needs(99))
+	before.live(time.Minute, needs(99))
 	plan := planFor(flat(16), false, true)
 	plan.Services[0].Name, plan.Services[1].Name = "new", "a"
 	after := newRig(t, plan, Options{Guard: true})

@@ -52,7 +52,6 @@ func TestSharedCostsBatchNothingWhereIdleIsEnough(t *testing.T) {
 
 func TestLongPollsDoNotMakeTheControllerHoard(t *testing.T) {
 	s := open(t, "img-dnn")
-	s.Duration = 2 * time.Minute
 	without := runNamed(t, s, catalog.Default, 1)
 	s.Services[0].Parked = 500
 	if with := runNamed(t, s, catalog.Default, 1); with.Batch < 0.96*without.Batch {

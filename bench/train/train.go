@@ -28,7 +28,7 @@ import (
 )
 
 // DefaultRounds is the length of the training that made the embedded model.
-const DefaultRounds = 4000
+const DefaultRounds = 3000
 
 const (
 	episodesPerRound = 12

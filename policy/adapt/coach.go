@@ -30,6 +30,8 @@ const (
 
 	// The rest after a lost trial doubles.
 	shortestRest, longestRest = 5 * time.Minute, 4 * time.Hour
+	// A learned model may hold far more than the original. Only a trial can show that the need has passed.
+	recheckEvery = 30 * time.Minute
 	// A rest ends early when more than troubled of the windows in about troubleMemory were missed, and
 	// twice as many as when it began.
 	troubled, troubleMemory = 0.02, 5 * time.Minute
@@ -184,6 +186,9 @@ func (c *Coach) conclude(r result) {
 		c.study()
 	default:
 		c.rest, c.usual = min(max(2*c.rest, shortestRest), longestRest), c.missing
+		if c.current != c.original {
+			c.rest = min(c.rest, recheckEvery)
+		}
 		c.enter(Resting)
 	}
 }

@@ -16,6 +16,8 @@ const (
 	fewestRounds, mostRounds = 6, 60
 	// missPrice is what it costs to miss every window, in usual margins withheld from batch.
 	missPrice = 25
+	// tolerated is the share of windows that a winner may miss even if the loser missed fewer.
+	tolerated = 0.005
 	// confidence is how many standard errors a win takes. It is high because the result is looked at often.
 	confidence = 3
 )
@@ -80,8 +82,9 @@ func (t *trial) judge() result {
 	lead, deviation := stat.MeanStdDev(t.leads, nil)
 	// Misses are rare, so a bolder network looks better than it is. It is charged for one more.
 	unseenMiss := missPrice / float64(max(t.total[challenger].Windows, 1))
+	harmless := t.total[challenger].Missed <= max(t.total[incumbent].Missed, int(tolerated*float64(t.total[challenger].Windows)))
 	switch doubt := confidence * deviation / math.Sqrt(rounds); {
-	case lead > doubt+unseenMiss && t.total[challenger].Missed <= t.total[incumbent].Missed:
+	case lead > doubt+unseenMiss && harmless:
 		return won
 	case rounds == mostRounds || lead+doubt/confidence < unseenMiss*rounds/mostRounds:
 		return lost

@@ -4,17 +4,17 @@ import "math"
 
 // Caution is how many times the price of a missed window is doubled. The network is trained over this
 // whole range, and is told where in it to be.
-const LeastCaution, MostCaution = -3.0, 2.5
+const LeastCaution, MostCaution = -3.0, 3.0
 
 // caution is low until the service misses windows. It is higher where the spare CPUs that the service
 // needs are a small part of the host, and so cost batch little.
 func caution(hostCPUs int, demand, debt float64) float64 {
 	const (
-		usual, perMiss, perDoubling = -0.5, 2, 1.25
-		typicalHost                 = 3 // in usual margins
+		usual, perMiss = -1.75, 2
+		typicalHost    = 3 // in usual margins
 	)
 	roomy := max(math.Log2(float64(hostCPUs)/usualMargin(demand)/typicalHost), 0)
-	return min(usual+perMiss*debt+perDoubling*roomy, MostCaution)
+	return min(usual+perMiss*debt+roomy, MostCaution)
 }
 
 // usualMargin is about how many spare CPUs a service needs.

@@ -111,6 +111,10 @@ func (p *Policy) Decide(obs *policy.Observation, next *policy.Allocation) {
 		}
 		seat.add(obs, service)
 		open := p.options.list(&seat.history, obs, service)
+		// Training lets a shared service grow sooner, so that the network has seen both sides of this line.
+		if training := p.Study != nil && p.Study.Outlook != nil; !training && !service.Exclusive && !seat.inDanger(service) {
+			open &= shrinks | 1<<hold
+		}
 		chosen := hold
 		if p.Study != nil {
 			chosen = p.study(i, obs, open)

@@ -91,18 +91,18 @@ func (e eager) QValues(q, _ []float32) {
 	q[e] = 1
 }
 
-func TestNoNetworkCanTakeFromBatchWhileASharedServiceIsFarFromTheTarget(t *testing.T) {
+func TestNoNetworkCanTakeFromBatchUntilASharedServiceIsInDanger(t *testing.T) {
 	p, obs, next := &Policy{Network: eager(1)}, oneService(8, false, policy.Share{}), new(policy.Allocation)
 	for range 100 {
-		serve(obs, 300, 2*time.Millisecond)
+		serve(obs, 300, 8*time.Millisecond)
 		step(p, obs, next)
 	}
 	if got := obs.Services[0].Share; got != (policy.Share{}) {
 		t.Fatalf("it took %+v", got)
 	}
-	serve(obs, 300, 9*time.Millisecond)
+	serve(obs, 300, 11*time.Millisecond)
 	if step(p, obs, next); obs.Services[0].Share.Cores != 1 {
-		t.Fatal("it could not grow near the target")
+		t.Fatal("it could not grow while it was late")
 	}
 }
 

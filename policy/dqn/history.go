@@ -104,8 +104,10 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 	h.cpi.add(h.fast.perInstruction(sumCycles), weight(rangeMemory))
 
 	h.curve.add(service.Share.Ways, h.effort(), h.age)
-	h.caution = caution(obs.Cores, slow, h.debt)
 	h.notePain(service, weight(recentMemory))
+	// A window that is being missed counts at once, and for more.
+	missing := h.recentLate / h.breakingPoint(service)
+	h.caution = caution(obs.Cores, slow, h.debt+min(missing*missing, 2))
 	kept, cores := 1-weight(lessonMemory), float64(obs.WholeCores(service.Share.Cores))
 	felt := min(h.pain, 1) + 1e-12
 	h.pains = h.pains*kept + felt
@@ -159,6 +161,11 @@ func (h *history) notePain(service *policy.Service, fading float64) {
 // nearTarget reports whether requests have lately been late, or nearly so, often enough to matter.
 func (h *history) nearTarget(service *policy.Service) bool {
 	return h.recentLate > h.breakingPoint(service)/4 || h.slow.perRequest(sumOver+nearMark) > service.Target.Budget()
+}
+
+// inDanger reports that the service has missed a window in the last few minutes, or is close to it.
+func (h *history) inDanger(service *policy.Service) bool {
+	return h.debt > 0.5 || h.recentLate > h.breakingPoint(service)/2 || h.slow.perRequest(sumOver+closeMark) > service.Target.Budget()
 }
 
 // effort is what work costs now: cycles for an instruction where they are counted, or else CPU time for a request.

@@ -17,28 +17,23 @@ type Outlook struct {
 
 // Costs are in units of keeping from batch, for one step, as many spare CPUs as the service typically needs.
 const (
-	// With no caution either way, risk costs riskCost for each unit while it is below seriousRisk, and less
-	// and less beyond.
+	// Risk costs riskCost for each unit while it is below seriousRisk, and less and less beyond.
 	riskCost, seriousRisk = 11.0, 0.2
 	// missCost is about what a window's steps cost together when it is certain to miss.
 	missCost = 80
-	// These hold at any caution, so that outright failure never pays. Where a miss is certain, the last two
-	// still tell better from worse.
-	failureCost, excessCost, backlogCost = 3.0, 0.4, 0.7
-
+	// Where a miss is certain, these still tell better from worse.
+	excessCost             = 0.4
+	backlogCost            = 0.7
 	changeCost, growthCost = 0.1, 0.6
-	// cacheCost is for holding all the ways. It settles the many cases in which they seem free.
-	cacheCost = 0.6
 	// Finding out that fewer ways will do pays for minutes, and the network looks only a second ahead.
 	noveltyBonus = 1.0
 )
 
 // costs returns what an interval cost batch, and the service.
-func (o Outlook) costs(obs *policy.Observation, service *policy.Service, caution float64) (withheld, danger float64) {
+func (o Outlook) costs(obs *policy.Observation, service *policy.Service) (withheld, danger float64) {
 	// The CPU that batch overlaps at its floor is not batch's, however little the service uses it.
 	loss := max(o.BatchLoss, float64(min(obs.WholeCores(service.Share.Cores), service.Max.Cores)))
-	danger = math.Exp2(caution)*riskCost*seriousRisk*math.Log1p(o.Risk/seriousRisk) + failureCost*o.Risk*o.Risk
-	return beyondDemand(loss, o.Demand), danger + excessCost*math.Log(max(o.Excess, 1))
+	return beyondDemand(loss, o.Demand), riskCost*seriousRisk*math.Log1p(o.Risk/seriousRisk) + excessCost*math.Log(max(o.Excess, 1))
 }
 
 // observedCosts stands in for an Outlook's on a real host. What ways are worth to batch cannot be seen
@@ -52,7 +47,7 @@ func (h *history) observedCosts(obs *policy.Observation, service *policy.Service
 	}
 	cache := float64(service.Share.Ways) / float64(max(obs.Ways, 1))
 	loss += max(cpus-loss, 0) * slowdownWithNoCache * cache * cache
-	return beyondDemand(loss, demand), max(math.Exp2(h.caution), 1) * missCost * h.pain
+	return beyondDemand(loss, demand), missCost * h.pain
 }
 
 // beyondDemand counts, in usual margins, the CPUs that batch loses and the service does not use.
@@ -65,19 +60,19 @@ func beyondDemand(loss, demand float64) float64 {
 	return margins
 }
 
-// reward judges the interval that the history has just taken in, given the sum of its costs above.
-func (h *history) reward(obs *policy.Observation, service *policy.Service, cost float64) float64 {
-	cost += backlogCost * math.Log1p(h.overdue/h.breakingPoint(service))
-	cost += cacheCost * float64(service.Share.Ways) / float64(max(obs.Ways, 1))
+// reward judges the interval that the history has just taken in.
+func (h *history) reward(obs *policy.Observation, service *policy.Service, withheld, danger float64) float64 {
+	danger += backlogCost * math.Log1p(h.overdue/h.breakingPoint(service))
 	if h.sinceChange == obs.Elapsed {
-		cost += changeCost
+		withheld += changeCost
 	}
 	if h.sinceGrowth == obs.Elapsed {
-		cost += growthCost
+		withheld += growthCost
 	}
 	if h.curve.novel {
-		cost -= noveltyBonus
+		withheld -= noveltyBonus
 	}
-	// This keeps the values of cautious episodes from drowning out the others.
-	return -cost / max(math.Exp2(h.caution/2), 1)
+	// Only the ratio of the two matters. Splitting it keeps the values of all episodes of one size.
+	balance := math.Exp2(h.caution / 2)
+	return -withheld/balance - danger*balance
 }

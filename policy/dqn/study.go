@@ -46,14 +46,14 @@ func (p *Policy) study(i int, obs *policy.Observation, open learner.Mask) int {
 	explorable, withheld, danger := open, 0.0, 0.0
 	if s.Outlook != nil {
 		seat.caution = s.Caution
-		withheld, danger = s.Outlook(i).costs(obs, service, s.Caution)
+		withheld, danger = s.Outlook(i).costs(obs, service)
 	} else {
 		withheld, danger = seat.observedCosts(obs, service)
 		explorable &= seat.harmless(service)
 		s.Account(withheld, seat.verdict)
 	}
 	p.best(seat, obs, service, open)
-	return s.step(&seat.trail, p.state.values, p.q[:], seat.reward(obs, service, withheld+danger), open, explorable)
+	return s.step(&seat.trail, p.state.values, p.q[:], seat.reward(obs, service, withheld, danger), open, explorable)
 }
 
 // harmless returns the actions that can be tried on a real service.
