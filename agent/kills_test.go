@@ -119,7 +119,7 @@ var stageLengths = [...]time.Duration{
 func TestNothingIsLostInTwoHundredKills(t *testing.T) {
 	host, each := newWaysRig(t, resctrltest.Intel()), 100
 	if slowBuild() {
-		each = 8
+		each = len(stageLengths)
 	}
 	var lanes sync.WaitGroup
 	for seed := range uint64(2) {
