@@ -55,7 +55,7 @@ The manual.
 // manPage describes the whole command tree in one page.
 func manPage(root *cobra.Command) string {
 	var page strings.Builder
-	fmt.Fprintf(&page, ".TH TAILOR 8 \"\" \"tailor %s\"\n.nh\n.ad l\n.SH NAME\ntailor \\- %s", root.Version, roff(root.Short))
+	fmt.Fprintf(&page, ".TH TAILOR 8 \"\" \"tailor %s\"\n.nr HY 0\n.nh\n.ad l\n.SH NAME\ntailor \\- %s", root.Version, roff(root.Short))
 	fmt.Fprintf(&page, ".SH SYNOPSIS\n.B tailor\n.I COMMAND\n.RI [ FLAG ]...\n.SH DESCRIPTION\n%s", roff(root.Long))
 	fmt.Fprintf(&page, "%s.SH COMMANDS\n", manExample(root))
 	for _, cmd := range commandsBelow(root) {
