@@ -3,13 +3,15 @@
 export CGO_ENABLED = 0
 # Packages are reproducible only with this, and having it everywhere keeps to one build cache.
 export GOFLAGS := -trimpath $(filter-out -trimpath,$(shell go env GOFLAGS))
+# Property tests draw the same cases each time. With 0 they search for new ones.
+export RAPID_SEED ?= 1
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # One package at a time, so that kernel tests do not compete for CPUs. Results are never taken from
 # Go's cache, which knows nothing of the kernel or of who ran them.
 TEST = go test -p 1 -count=1
 # Only the test binaries run as root, so that Go's caches stay the user's own.
 TEST_AS_ROOT = TAILOR_TEST_ALL=1 $(TEST) $(if $(SUDO),\
-	-exec 'sudo env TAILOR_TEST_ALL=1 "PATH=$(PATH):/usr/sbin" "GOMODCACHE=$(shell go env GOMODCACHE)"')
+	-exec 'sudo env TAILOR_TEST_ALL=1 RAPID_SEED=$(RAPID_SEED) "PATH=$(PATH):/usr/sbin" "GOMODCACHE=$(shell go env GOMODCACHE)"')
 TAGS = guest,guest_smp,guest_v1,guest_pmu,guest_systemd,kubelet,dist
 
 PREFIX = /usr/local

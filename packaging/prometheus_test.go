@@ -193,11 +193,13 @@ func TestDashboardOnPrometheus(t *testing.T) {
 			}
 		}
 	}
-	must(t, native.check(`histogram_count(tailor_request_duration_seconds{instance="$instance"})`, "", h.metrics, span{1, 1e9}))
+	const onlyIfNative = `histogram_count(tailor_request_duration_seconds{instance="$instance"})`
+	until(t, func() error { return native.check(onlyIfNative, "", h.metrics, span{1, 1e9}) })
 	for _, variable := range dashboard.Templating.List {
 		if variable.Type == "query" {
 			parts := regexp.MustCompile(`^label_values\((.*), (\w+)\)$`).FindStringSubmatch(variable.Query)
-			must(t, classic.check(fmt.Sprintf("group by (%s) (%s)", parts[2], parts[1]), "{{"+variable.Name+"}}", h.metrics, about(1)))
+			query := fmt.Sprintf("group by (%s) (%s)", parts[2], parts[1])
+			until(t, func() error { return classic.check(query, "{{"+variable.Name+"}}", h.metrics, about(1)) })
 		}
 	}
 
