@@ -90,18 +90,24 @@ func Run(ctx context.Context, options Options) Report {
 	if hasCgroups {
 		r.checkCgroups(mounts)
 	}
-	measurer, err := monitor.Open(slog.New(slog.DiscardHandler))
+	var (
+		cfg       *config.Config
+		configErr error
+	)
+	if hasCgroups && options.Config != nil {
+		cfg, configErr = options.Config(mounts)
+	}
+	counting := cfg == nil || cfg.HardwareCounters
+	measurer, err := monitor.OpenCounting(slog.New(slog.DiscardHandler), counting)
 	if !r.fail("bpf", err) {
 		defer measurer.Close()
-		r.checkMeasuring(measurer)
+		r.checkMeasuring(measurer, counting)
 	}
 	r.checkPriority()
 	ways := r.checkResctrl()
 	r.checkRivals("/")
-	if hasCgroups && options.Config != nil {
-		if cfg, err := options.Config(mounts); !r.fail("config", err) {
-			r.checkConfig(ctx, cfg, mounts, ways)
-		}
+	if !r.fail("config", configErr) && cfg != nil {
+		r.checkConfig(ctx, cfg, mounts, ways)
 	}
 	if options.Workload != nil {
 		if slices.ContainsFunc(r, func(f Finding) bool { return f.Level == Failed && (f.Topic == "bpf" || f.Topic == "cgroups") }) {

@@ -67,11 +67,15 @@ func (r *Report) checkCgroups(mounts cgroupfs.Mounts) {
 	}
 }
 
-func (r *Report) checkMeasuring(measurer *monitor.Monitor) {
+func (r *Report) checkMeasuring(measurer *monitor.Monitor, counting bool) {
 	var system unix.Utsname
 	_ = unix.Uname(&system) // cannot fail
 	r.ok("bpf", "Linux %s has BTF and loads the programs, and this process has the capabilities for them",
 		unix.ByteSliceToString(system.Release[:]))
+	if !counting {
+		r.ok("pmu", "it is not used, since hardware_counters is false")
+		return
+	}
 	if measurer.HasPMU() {
 		r.ok("pmu", "hardware events can be counted")
 		return
