@@ -78,6 +78,7 @@ func (h *host) measure(obs *policy.Observation) {
 		m := &obs.Services[s.slot].Measurement
 		s.measured.Read(m)
 		serving += m.CPU
+		m.Stale = m.Stale && !s.ended(h.mounts)
 		s.stale = s.stale || m.Stale
 	}
 	for _, b := range h.batch {

@@ -74,7 +74,6 @@ func newLoop(a *agent, cfg *config.Config) (*loop, error) {
 	}
 	measurer, err := monitor.OpenCounting(a.Log, cfg.HardwareCounters)
 	if err != nil {
-		l.pods.close()
 		return nil, err
 	}
 	l.host = &host{agent: a, monitor: measurer, cgroups: cgroup.NewManager(a.mounts, save), observed: time.Now()}
@@ -87,11 +86,10 @@ func newLoop(a *agent, cfg *config.Config) (*loop, error) {
 	a.board.start()
 	l.pace()
 	if l.timer, err = timerfd.New(); err != nil {
-		l.pods.close()
 		return nil, errors.Join(err, measurer.Close())
 	}
 	if err = l.sync(); err == nil {
-		err = l.endpoints.openSocket(a)
+		err = errors.Join(l.endpoints.openSocket(a), l.pods.watch(a))
 	}
 	if err != nil {
 		return nil, errors.Join(err, l.close(), measurer.Close())
@@ -117,7 +115,7 @@ func (l *loop) adopt(cfg *config.Config) error {
 	}
 	newPolicy, err := l.Policy(cfg)
 	if err == nil {
-		err = l.pods.adopt(l.agent, cfg)
+		err = l.pods.adopt(cfg)
 	}
 	if err == nil {
 		l.config, l.newPolicy, l.plan = cfg, newPolicy, control.Plan{}

@@ -5,6 +5,7 @@ import (
 
 	"tailor/agent/config"
 	"tailor/agent/kube"
+	"tailor/internal/cgroupfs"
 )
 
 // pods joins the config file with the pods of this Kubernetes node, if it asks for them.
@@ -14,14 +15,19 @@ type pods struct {
 }
 
 // adopt takes a new config file. Only the first can name a node, so that a reload never loses the pods.
-func (p *pods) adopt(a *agent, file *config.Config) (err error) {
-	switch {
-	case p.file != nil && nodeOf(p.file) != nodeOf(file):
+func (p *pods) adopt(file *config.Config) error {
+	if p.file != nil && nodeOf(p.file) != nodeOf(file) {
 		return errors.New("kubernetes: only its namespaces can change while the agent runs: restart the agent")
-	case p.file == nil && file.Kubernetes != nil:
-		p.node, err = kube.Watch(file.Kubernetes.Node, a.mounts, a.DryRun)
 	}
 	p.file = file
+	return nil
+}
+
+// watch starts to follow the node. It waits for the BPF programs, so as not to add to the memory that loading takes.
+func (p *pods) watch(a *agent) (err error) {
+	if p.file.Kubernetes != nil {
+		p.node, err = kube.Watch(p.file.Kubernetes.Node, a.mounts, a.DryRun)
+	}
 	return err
 }
 
@@ -42,6 +48,12 @@ func (p *pods) config(a *agent) *config.Config {
 		a.faults.note(kubernetesFault, subject, problem)
 	}
 	return cfg
+}
+
+// ended reports that a service is a pod whose container has gone. It is dropped within a second, and
+// until then must not pass for one that cannot be measured, which is given all that it may have.
+func (s *service) ended(mounts cgroupfs.Mounts) bool {
+	return s.SocketCgroup != "" && !present(mounts, s.SocketCgroup)
 }
 
 func (p *pods) close() {

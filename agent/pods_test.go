@@ -6,12 +6,14 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"tailor/agent/kube/kubetest"
 	"tailor/agent/status"
 	"tailor/internal/cgroupfs"
 	"tailor/internal/testenv"
+	"tailor/policy"
 )
 
 // kubeRig plays the kubelet for a real API server: it makes the pods' cgroups and reports their status.
@@ -19,6 +21,16 @@ type kubeRig struct {
 	*rig
 	cluster   *kubetest.Cluster
 	burstable *cgroupfs.Scratch
+	section   string // of the config
+}
+
+func newKubeRig(t testing.TB) *kubeRig {
+	r := &kubeRig{rig: newRig(t, shared), cluster: kubetest.Start(t)}
+	r.burstable = testenv.Child(t, testenv.Child(t, r.top, "kubepods"), "burstable")
+	r.cluster.Kubectl("", "apply", "--kustomize=../configs/kubernetes")
+	r.section = fmt.Sprintf("kubernetes: {node: %s, server: 'https://%s', credentials: %s, cgroup_root: %s, namespaces: {name: default, max_cores: 1}}\n",
+		kubetest.Node, r.cluster.Address, r.cluster.Credentials(), r.top.Name)
+	return r
 }
 
 type testPod struct{ group, app, proxy *cgroupfs.Scratch }
@@ -73,12 +85,12 @@ func (r *kubeRig) untilHolding(batch int, services ...string) (s *status.Status)
 }
 
 func TestPodsComeAndGo(t *testing.T) {
-	r := &kubeRig{rig: newRig(t, shared), cluster: kubetest.Start(t)}
-	r.burstable = testenv.Child(t, testenv.Child(t, r.top, "kubepods"), "burstable")
-	r.cluster.Kubectl("", "apply", "--kustomize=../configs/kubernetes")
-	text := fmt.Sprintf("kubernetes: {node: %s, server: 'https://%s', credentials: %s, cgroup_root: %s, namespaces: {name: default, max_cores: 1}}\n",
-		kubetest.Node, r.cluster.Address, r.cluster.Credentials(), r.top.Name)
-	r.configure(text)
+	r := newKubeRig(t)
+	r.configure(r.section)
+	var stale atomic.Bool
+	r.script.observe = func(obs *policy.Observation) {
+		stale.CompareAndSwap(false, slices.ContainsFunc(obs.Services, func(s policy.Service) bool { return s.Stale }))
+	}
 	r.start()
 
 	const service = "annotations: {tailor/latency: 1s, tailor/container: app}"
@@ -96,11 +108,14 @@ func TestPodsComeAndGo(t *testing.T) {
 	r.until("the requests are counted", func() bool { return r.latest.Load().Services[0].Totals.Latency.Count() >= 20 })
 
 	// The newcomer wants a core too, but the namespace has only one.
-	r.run("yet-another", service)
+	newcomer := r.run("yet-another", service)
 	r.untilHolding(1, "default/web:1", "default/yet-another:0")
-	r.cluster.Kubectl("", "delete", "pod", "yet-another", "--force")
+	r.must(newcomer.group.Remove())
 	r.untilHolding(1, "default/web:1")
-	r.reconfigure(strings.Replace(text, kubetest.Node, "node-2", 1))
+	if stale.Load() {
+		t.Error("a pod that ended was taken for one that cannot be measured")
+	}
+	r.reconfigure(strings.Replace(r.section, kubetest.Node, "node-2", 1))
 	r.untilLogged("only its namespaces can change")
 	r.cluster.Kubectl("", "label", "pod", "job", "tailor/batch-")
 	r.untilHolding(0, "default/web:1")

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"tailor/agent/topology"
 	"tailor/internal/cgroupfs"
 )
@@ -124,7 +126,7 @@ func (p *pod) look(mounts cgroupfs.Mounts) {
 // so nothing that a pod says of itself can lead to another's cgroup.
 func (p *pod) find(c *container, mounts cgroupfs.Mounts) bool {
 	if c.id == "" || c.cgroup != "" {
-		return exists(mounts, c.cgroup)
+		return c.cgroup != "" && unix.Access(filepath.Join(mounts.Unified, c.cgroup), unix.F_OK) == nil
 	}
 	for _, place := range p.places {
 		children, _ := os.ReadDir(filepath.Join(mounts.Unified, place))
@@ -137,11 +139,6 @@ func (p *pod) find(c *container, mounts cgroupfs.Mounts) bool {
 		}
 	}
 	return false
-}
-
-func exists(mounts cgroupfs.Mounts, cgroup string) bool {
-	_, err := os.Stat(filepath.Join(mounts.Unified, cgroup))
-	return cgroup != "" && err == nil
 }
 
 // readExclusive goes by the container's cpuset, since the kubelet's own record lies beside every pod's secrets.
@@ -165,9 +162,13 @@ func (p *pod) ownCPUs() (cpus topology.CPUSet) {
 	return cpus
 }
 
-// ready reports that the pod has a cgroup, and that it is known whether it has CPUs of its own.
+// ready reports that the pod has containers, and that it is known whether it has CPUs of its own. When
+// the last one has gone, systemd takes the cpuset controller away, which is not worth a fight.
 func (p *pod) ready(mounts cgroupfs.Mounts) bool {
-	return exists(mounts, p.cgroup) && (len(p.exclusive) > 0 || !p.hasWholeCPUs())
+	const linksOfALeaf = 2
+	var dir unix.Stat_t
+	return p.cgroup != "" && unix.Stat(filepath.Join(mounts.Unified, p.cgroup), &dir) == nil && dir.Nlink != linksOfALeaf &&
+		(len(p.exclusive) > 0 || !p.hasWholeCPUs())
 }
 
 // socketCgroup returns the cgroup of a service's container, or "" while that is not running.
