@@ -28,6 +28,8 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # Huge pages, where the node hands them out unasked, would only add megabytes.
+            - {name: GODEBUG, value: disablethp=1}
           ports: [{name: metrics, containerPort: 9477}]
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
@@ -50,13 +52,7 @@ spec:
             seLinuxOptions: {type: spc_t} # the usual type may neither load BPF programs nor write cgroups
             capabilities:
               drop: [ALL]
-              add:
-                - BPF
-                - PERFMON
-                - NET_ADMIN
-                - SYS_NICE
-                # Remove this where kernel.perf_event_paranoid is 2 or less. Debian's kernels start at 3.
-                - SYS_ADMIN
+              add: [BPF, PERFMON, NET_ADMIN, SYS_NICE]
           volumeMounts:
             - {name: config, mountPath: /etc/tailor, readOnly: true}
             - {name: cgroups, mountPath: /sys/fs/cgroup}

@@ -4,4 +4,7 @@ kubernetes:
   namespaces:
     - {name: default, max_cores: 4}
 
+# To turn this on where kernel.perf_event_paranoid is above 2, as on Debian, add the capability SYS_ADMIN.
+hardware_counters: false
+
 listen: ":9477" # the pod's own address, for Prometheus and the kubelet's probes
