@@ -47,25 +47,39 @@ func quote(word string) string { return "'" + strings.ReplaceAll(word, "'", `'\'
 
 // boot runs a script in the guest, and copies its console to out.
 func (g *guest) boot(ctx context.Context, script string, out io.Writer) error {
-	debian, err := g.fetch(ctx)
-	if err != nil {
-		return err
-	}
 	work, err := os.MkdirTemp("", "tailor-guest-")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(work)
-	ours, initramfs := filepath.Join(work, "root"), filepath.Join(work, "initramfs")
-	if err := g.stage(ctx, ours, script); err != nil {
-		return err
-	}
-	if err := archive(ctx, initramfs, filepath.Join(debian, "root"), ours); err != nil {
-		return err
-	}
-
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
+	qemu, err := g.command(ctx, work, script)
+	if err != nil {
+		return err
+	}
+	var console bytes.Buffer
+	qemu.Stdout = io.MultiWriter(out, &console)
+	qemu.Stderr = qemu.Stdout
+	if err := qemu.Run(); err != nil {
+		return errors.Join(err, ctx.Err())
+	}
+	return verdict(console.String())
+}
+
+// command builds the guest's files in the directory work, and returns the QEMU that runs a script on them.
+func (g *guest) command(ctx context.Context, work, script string) (*exec.Cmd, error) {
+	debian, err := g.fetch(ctx)
+	if err != nil {
+		return nil, err
+	}
+	ours, initramfs := filepath.Join(work, "root"), filepath.Join(work, "initramfs")
+	if err := g.stage(ctx, ours, script); err != nil {
+		return nil, err
+	}
+	if err := archive(ctx, initramfs, filepath.Join(debian, "root"), ours); err != nil {
+		return nil, err
+	}
 	qemu := exec.CommandContext(ctx, g.machine[0], slices.Concat(g.machine[1:], []string{
 		// One thread for all CPUs, so that none spins on another that the host has descheduled.
 		"-accel", "tcg,thread=single", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
@@ -75,13 +89,7 @@ func (g *guest) boot(ctx context.Context, script string, out io.Writer) error {
 			"tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1 cryptomgr.notests",
 	})...)
 	qemu.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	var console bytes.Buffer
-	qemu.Stdout = io.MultiWriter(out, &console)
-	qemu.Stderr = qemu.Stdout
-	if err := qemu.Run(); err != nil {
-		return errors.Join(err, ctx.Err())
-	}
-	return verdict(console.String())
+	return qemu, nil
 }
 
 func verdict(console string) error {

@@ -12,6 +12,7 @@ type guest struct {
 	arch     string // as Go and Debian both name it
 	kernel   string // Debian's metapackage
 	packages []string
+	modules  []string // after those that all have
 	// tag selects the tests written for this kind of guest, beside the tag "guest" that all have.
 	tag     string
 	machine []string // QEMU's command line
@@ -39,7 +40,7 @@ var smp = []string{
 
 // socketTests are those that lean most on the kernel's verifier and TCP stack.
 const socketTests = "EachRequestIsTimed|OlderThanTheProbe|WaitBeforeAccept|FullAcceptQueue|SlowReader|BacklogInTheSocket|" +
-	"ShutWindow|TLSHandshakes|StreamsAreTimedApart|Datagrams|InnermostProbe|AlarmNames|KernelBuckets"
+	"ShutWindow|StallShowsThough|TLSHandshakes|StreamsAreTimedApart|Datagrams|InnermostProbe|AlarmNames|KernelBuckets"
 
 var smpSuites = []suite{
 	{"agent/topology", "Guest"},

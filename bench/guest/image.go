@@ -28,7 +28,7 @@ func (g *guest) fetch(ctx context.Context) (string, error) {
 		return "", err
 	}
 	cache = filepath.Join(cache, "tailor", "guest")
-	recipe := slices.Concat([]string{g.arch, g.kernel, strings.Join(modules, " "), "busybox-static"}, g.packages)
+	recipe := slices.Concat([]string{g.arch, g.kernel, strings.Join(slices.Concat(modules, g.modules), " "), "busybox-static"}, g.packages)
 	dir := filepath.Join(cache, fmt.Sprintf("%s-%.4x", g.name, sha256.Sum256(fmt.Append(nil, recipe, fetchScript))))
 	if _, err := os.Stat(dir); err == nil {
 		return dir, nil
