@@ -26,8 +26,6 @@ const (
 // check refuses what cannot work, and fills in what depends on other keys.
 func (c *Config) check(mounts cgroupfs.Mounts) error {
 	switch {
-	case len(c.Services) == 0 && c.Kubernetes == nil:
-		return errors.New("services: there is none: list at least one, with its cgroup or unit, or kubernetes.namespaces")
 	case c.BatchFloor < 0:
 		return fmt.Errorf("batch_floor: %d is negative: use 0 or more CPUs", c.BatchFloor)
 	case c.Interval != 0 && (c.Interval < minInterval || c.Interval > maxInterval):
@@ -57,13 +55,8 @@ func (c *Config) check(mounts cgroupfs.Mounts) error {
 			return fmt.Errorf("batch[%d].%w", i, err)
 		}
 	}
-	if c.Kubernetes != nil {
-		if err := c.Kubernetes.check(); err != nil {
-			return fmt.Errorf("kubernetes.%w", err)
-		}
-		if err := c.checkBesidePods(); err != nil {
-			return err
-		}
+	if err := c.checkKubernetes(); err != nil {
+		return err
 	}
 	_, err := c.Resolve(func(string) string { return "" })
 	return err

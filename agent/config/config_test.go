@@ -74,7 +74,7 @@ func TestTheExamplesLoad(t *testing.T) {
 	if len(examples) == 0 {
 		t.Fatal("there are none")
 	}
-	for _, path := range examples {
+	for _, path := range append(examples, "../../configs/kubernetes/tailor.yaml") {
 		if _, err := Load(path, nil, mounts); err != nil {
 			t.Error(err)
 		}

@@ -60,8 +60,17 @@ func (k *Kubernetes) check() error {
 	return nil
 }
 
-// checkBesidePods refuses what a pod could collide with.
-func (c *Config) checkBesidePods() error {
+// checkKubernetes also refuses the entries that a pod could collide with.
+func (c *Config) checkKubernetes() error {
+	switch {
+	case c.Kubernetes == nil && len(c.Services) == 0:
+		return errors.New("services: there is none: list at least one, with its cgroup or unit, or kubernetes.namespaces")
+	case c.Kubernetes == nil:
+		return nil
+	}
+	if err := c.Kubernetes.check(); err != nil {
+		return fmt.Errorf("kubernetes.%w", err)
+	}
 	const remedy = "is the kubelet's, and pods opt in by themselves: remove the entry, or the kubernetes section"
 	for i, s := range c.Services {
 		if strings.Contains(s.String(), "kubepods") {

@@ -187,3 +187,12 @@ func TestOnARealAPIServer(t *testing.T) {
 		t.Errorf("kubectl does not show the event:\n%s", described)
 	}
 }
+
+func FuzzList(f *testing.F) {
+	f.Add(`{"metadata": {"resourceVersion": "1"}, "items": [` + podText("a", "Guaranteed", "2", asService) + `]}`)
+	f.Fuzz(func(t *testing.T, text string) {
+		if version, err := readList(strings.NewReader(text), func(o *object) { newPod(o, "") }); err == nil && version == "" {
+			t.Error("a list without a version was accepted")
+		}
+	})
+}

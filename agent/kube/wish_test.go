@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"reflect"
@@ -125,6 +126,22 @@ func TestAnyAnnotationsGiveAServiceOrOneShortMessage(t *testing.T) {
 			t.Fatalf("the message has %d bytes", len(err.Error()))
 		case err == nil && (first.service.Isolation != config.Shared || first.service.MinCores != 0):
 			t.Fatalf("a pod has been given %+v", first.service)
+		}
+	})
+}
+
+func FuzzAnnotations(f *testing.F) {
+	f.Add("latency", "4 ms", "ports", "[http, 80]", "")
+	f.Add("max-loss", "0.1%", "container", "app", "false")
+	f.Add("percentile", "p99", "ceiling", "1h", "true")
+	f.Fuzz(func(t *testing.T, key, value, otherKey, otherValue, batch string) {
+		labels := keys{batchLabel: cmp.Or(batch, "false")}
+		got, err := wishOf(meshed, labels, keys{prefix + key: value, prefix + otherKey: otherValue, defaultContainer: "app"})
+		if err != nil {
+			return
+		}
+		if budget := got.service.Target().Budget(); got.service.SLO != nil && !(budget > 0 && budget < 1) {
+			t.Errorf("target %+v was accepted", got.service.Target())
 		}
 	})
 }
