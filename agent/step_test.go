@@ -38,7 +38,8 @@ type swaying struct{ policy.Policy }
 
 func (p swaying) Decide(obs *policy.Observation, next *policy.Allocation) {
 	p.Policy.Decide(obs, next)
-	next.Services[0].Cores = obs.Services[0].Share.Cores%2 + 1
+	service := &obs.Services[0]
+	next.Services[0].Cores = service.Min.Cores + service.Max.Cores - service.Share.Cores
 }
 
 func TestALiveStepThatWritesDoesNotAllocate(t *testing.T) {

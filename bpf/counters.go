@@ -28,6 +28,7 @@ const (
 	sweepLifetime = 5 * time.Millisecond
 	// restPerSurvey keeps the surveys for a table that stays full to a thousandth of a CPU.
 	restPerSurvey = 1000
+	longestRest   = 10 * time.Second
 )
 
 // ErrTooManyThreads is why a Usage is partial.
@@ -162,7 +163,7 @@ func (c *Counters) survey() error {
 	}
 	began := clock()
 	_, err := c.objects.Survey.Run(nil)
-	c.restUntil = began + (clock()-began)*restPerSurvey
+	c.restUntil = began + min((clock()-began)*restPerSurvey, int64(longestRest))
 	c.surveyed.Store(c.generation)
 	return err
 }
