@@ -14,6 +14,8 @@ const (
 	shortestTrial, longestTrial, trialEvidence = 3, 10, 8
 	// The time between trials, and between attempts to lower a floor, doubles.
 	shortestRest, longestRest = 30 * time.Second, 8 * time.Minute
+	// patience bounds a trial, and the wait for more traffic.
+	patience = 50 * time.Second
 	// longestStride is the most that a floor is lowered by in one window.
 	longestStride = 0.3
 )
@@ -43,7 +45,8 @@ type triage struct {
 	phase  phase
 
 	rest, rested time.Duration
-	before       float64 // the share of bad requests that led to the trial
+	silent       time.Duration // since the last window with traffic
+	before       float64       // the share of bad requests that led to the trial
 	trial        Trial
 	intervals    float64 // in the trial's means
 	backlog      int     // at the end of its last window
@@ -63,14 +66,18 @@ func (t *triage) track(service *policy.Service, bad, total float64, elapsed time
 		t.trial.CPU += (service.CPU - t.trial.CPU) / t.intervals
 		t.trial.InFlight += (float64(service.InFlight) - t.trial.InFlight) / t.intervals
 		t.trial.PeakCPU = max(t.trial.PeakCPU, service.CPU)
-		if t.rested > shortestRest+longestTrial*policy.QoSWindow {
-			*t = triage{rest: t.rest} // its traffic has stopped, or its backlog has no end
+		if t.rested > patience { // its traffic is sparse, or its backlog has no end
+			t.conclude(service)
 		}
 	}
 	window := t.judge.Add(service, bad, total, elapsed)
 	if window.Windows == 0 {
+		if t.silent += elapsed; t.silent > patience {
+			*t = triage{judge: t.judge, rest: t.rest, rested: t.rested} // nothing that was found applies without traffic
+		}
 		return false
 	}
+	t.silent = 0
 	if t.phase == trying {
 		t.try(service, window)
 		return false
@@ -127,15 +134,19 @@ func (t *triage) try(service *policy.Service, window policy.Verdict) {
 		return
 	}
 	t.trial.Add(window)
-	if n := t.trial.Windows; n < shortestTrial || n < longestTrial && t.before*t.trial.Total < trialEvidence {
-		return
+	if n := t.trial.Windows; n >= longestTrial || n >= shortestTrial && t.before*t.trial.Total >= trialEvidence {
+		t.conclude(service)
 	}
-	unattainable := t.trial.BadShare() > service.Target.Budget()
+}
+
+func (t *triage) conclude(service *policy.Service) {
+	judged := t.trial.Windows >= shortestTrial
+	unattainable := judged && t.trial.BadShare() > service.Target.Budget()
 	if t.proof = (Trial{}); unattainable {
 		t.proof = t.trial
 	}
 	t.sleep()
-	if t.trial.BadShare() < t.before/2 {
+	if judged && t.trial.BadShare() < t.before/2 {
 		t.phase, t.goodFloor, t.stride = easing, t.floor, longestStride
 	} else {
 		t.floor, t.capped = policy.Share{}, unattainable

@@ -61,6 +61,32 @@ func TestARescueEndsWhenItIsNoLongerNeeded(t *testing.T) {
 	}
 }
 
+func TestARescueEndsWhenTrafficStops(t *testing.T) {
+	r := guardedRig(t, true, 2)
+	r.live(20*time.Second, needs(9))
+	r.holds(r.Held(0).Cores, ReasonRescue)
+	r.host.services[0] = policy.Measurement{}
+	r.steps(600)
+	r.holds(2, ReasonPolicy)
+}
+
+func TestOneSlowHealthCheckCannotStarveBatch(t *testing.T) {
+	r := guardedRig(t, true, 2)
+	const steps = 36000
+	everything := 0
+	for step := range steps {
+		if r.host.services[0] = (policy.Measurement{}); step%100 == 0 {
+			r.host.services[0].Latency.Add(time.Second)
+		}
+		if r.steps(1); r.Held(0).Cores > 2 {
+			everything++
+		}
+	}
+	if _, found := r.Unattainable(0); !found || everything > steps/7 {
+		t.Errorf("it had everything in %d of %d steps; reported: %v", everything, steps, found)
+	}
+}
+
 func TestAnUnattainableTargetIsReportedAndCannotStarveBatch(t *testing.T) {
 	r := guardedRig(t, true, 16)
 	r.live(time.Minute, needs(99))

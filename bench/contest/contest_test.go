@@ -59,7 +59,7 @@ func TestEarlierBaselinesAreKeptAndTheModelIsRunAgain(t *testing.T) {
 	s.Duration = 10 * time.Second
 	marked := Score{Batch: 7}
 	outcomes, err := Run(t.Context(), Options{
-		Suite: []Entry{{KindBuiltin, s}}, Seeds: 1, Model: m, Finished: func(Outcome) error { return nil },
+		Suite: []Entry{{Kind: KindBuiltin, Scenario: s}}, Seeds: 1, Model: m, Finished: func(Outcome) error { return nil },
 		Earlier: []Outcome{{Name: s.Name, Seeds: 1, Scores: map[string]Score{DQN: marked, sim.OracleName: marked}}},
 	})
 	if err != nil {

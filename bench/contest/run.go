@@ -32,9 +32,14 @@ type Options struct {
 	Finished func(Outcome) error
 }
 
+// formatVersion is that of saved outcomes.
+const formatVersion = 1
+
 // Outcome is how every contender did on one scenario.
 type Outcome struct {
+	Version   int              `json:"version"`
 	Name      string           `json:"scenario"`
+	Trace     uint32           `json:"trace_checksum,omitempty"` // of the load that it follows
 	Kind      string           `json:"kind"`
 	CPUs      int              `json:"cpus"`
 	Exclusive bool             `json:"exclusive"`
@@ -82,6 +87,9 @@ func Read(path string) (outcomes []Outcome, _ error) {
 		if err := lines.Decode(&outcomes[len(outcomes)-1]); err != nil {
 			return nil, fmt.Errorf("%s, line %d, is not a saved outcome: %w", path, len(outcomes), err)
 		}
+		if version := outcomes[len(outcomes)-1].Version; version != formatVersion {
+			return nil, fmt.Errorf("%s, line %d, has format version %d, and this tailor reads %d", path, len(outcomes), version, formatVersion)
+		}
 	}
 	return outcomes, nil
 }
@@ -113,6 +121,7 @@ func Run(ctx context.Context, options Options) ([]Outcome, error) {
 func (o *Options) play(ctx context.Context, entry Entry) (Outcome, error) {
 	s := entry.Scenario
 	outcome := Outcome{
+		Version: formatVersion, Trace: entry.Trace,
 		Name: s.Name, Kind: entry.Kind, CPUs: s.Host.CPUs(), Exclusive: s.Services[0].Exclusive(), PMU: s.Host.PMU,
 		Resctrl: s.Host.Ways > 0, IdleClass: !s.Host.WeightOnly, Shape: s.Services[0].Load.Shape, Seeds: o.Seeds, Scores: map[string]Score{},
 	}
@@ -127,7 +136,7 @@ func (o *Options) play(ctx context.Context, entry Entry) (Outcome, error) {
 		return err
 	}
 
-	if i := slices.IndexFunc(o.Earlier, func(e Outcome) bool { return e.Name == s.Name && e.Seeds == o.Seeds }); i >= 0 {
+	if i := slices.IndexFunc(o.Earlier, func(e Outcome) bool { return e.Name == s.Name && e.Trace == entry.Trace && e.Seeds == o.Seeds }); i >= 0 {
 		maps.Copy(outcome.Scores, o.Earlier[i].Scores)
 	}
 	contenders := ours(o.Model)

@@ -4,6 +4,7 @@ package contest
 
 import (
 	"fmt"
+	"hash/crc32"
 	"time"
 
 	"tailor/bench/scenario"
@@ -27,6 +28,7 @@ const (
 type Entry struct {
 	Kind     string
 	Scenario *scenario.Scenario
+	Trace    uint32 // a checksum, since the name of a scenario does not tell which trace it follows
 }
 
 var draws = []struct {
@@ -41,7 +43,7 @@ func Suite(draw uint32, traces []scenario.Trace) ([]Entry, error) {
 	seed := func() uint64 { return uint64(draw)<<16 + uint64(len(suite)) }
 	for _, d := range draws {
 		for range d.count {
-			suite = append(suite, Entry{string(d.family), scenario.Random(d.family, seed(), leastCPUs, runLength)})
+			suite = append(suite, Entry{Kind: string(d.family), Scenario: scenario.Random(d.family, seed(), leastCPUs, runLength)})
 		}
 	}
 	for _, name := range scenario.Builtin() {
@@ -49,14 +51,15 @@ func Suite(draw uint32, traces []scenario.Trace) ([]Entry, error) {
 		if err != nil {
 			return nil, err
 		}
-		suite = append(suite, Entry{KindBuiltin, s})
+		suite = append(suite, Entry{Kind: KindBuiltin, Scenario: s})
 	}
 	for i, trace := range traces {
+		checksum := crc32.ChecksumIEEE(fmt.Append(nil, trace))
 		for part := range plantsPerTrace {
 			s := scenario.Random(scenario.Ordinary, seed(), leastCPUs, runLength)
 			s.Name = fmt.Sprintf("trace-%d-part-%d", i+1, part+1)
 			s.Follow(trace.Part(max(trace.Duration()-runLength, 0)*time.Duration(part)/(plantsPerTrace-1), runLength))
-			suite = append(suite, Entry{KindTrace, s})
+			suite = append(suite, Entry{KindTrace, s, checksum})
 		}
 	}
 	return suite, nil

@@ -14,7 +14,7 @@ func TestLearningRecoversFromSurgesAndLetsGoAfterThem(t *testing.T) {
 	}
 	story := Stories[0]
 	story.From, story.Until = time.Minute, 70*time.Minute
-	story.Ends = []time.Duration{story.From, 50 * time.Minute, story.Until, 110 * time.Minute, 2 * time.Hour}
+	story.Ends = []time.Duration{story.From, 50 * time.Minute, story.Until, 150 * time.Minute, 3 * time.Hour}
 	rows, err := story.Compare(t.Context(), m, 1)
 	if err != nil {
 		t.Fatal(err)

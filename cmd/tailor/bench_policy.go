@@ -66,6 +66,9 @@ func policyCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if len(outcomes) < len(options.Suite) {
+				fmt.Fprintf(cmd.OutOrStdout(), "Interrupted: these figures are of the %d scenarios that finished.\n", len(outcomes))
+			}
 			return contest.Print(cmd.OutOrStdout(), outcomes)
 		},
 	}

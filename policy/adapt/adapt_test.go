@@ -120,15 +120,26 @@ func TestNothingIsLearnedFromTheTimeBeforeADisturbanceIsNoticed(t *testing.T) {
 	}
 }
 
+func TestATrialThatCannotBeJudgedIsGivenUp(t *testing.T) {
+	c := newCoach(t)
+	c.challenge()
+	for range mostUnscored {
+		c.Work()
+	}
+	if c.State != Resting {
+		t.Errorf("it is %s", c.State)
+	}
+}
+
 func TestTheControlStepNeitherAllocatesNorWaitsForTheCoach(t *testing.T) {
 	c, obs, next := newCoach(t), quietService(), &policy.Allocation{Services: make([]policy.Share, 1)}
 	decider := c.Policy()
 	steps := func() {
-		for range 2000 {
+		for range 200 {
 			decider.Decide(obs, next)
 		}
 	}
-	if n := testing.AllocsPerRun(1, steps); n != 0 {
+	if n := testing.AllocsPerRun(10, steps); n != 0 {
 		t.Errorf("%g allocations", n)
 	}
 	if c.Work(); c.Transitions != notes || c.Steps != stepsPerWork {

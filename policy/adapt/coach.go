@@ -32,6 +32,7 @@ const (
 	shortestRest, longestRest = 5 * time.Minute, 4 * time.Hour
 	// A learned model may hold far more than the original. Only a trial can show that the need has passed.
 	recheckEvery = 30 * time.Minute
+	mostUnscored = 30
 	// A rest ends early when more than troubled of the windows in about troubleMemory were missed, and
 	// twice as many as when it began.
 	troubled, troubleMemory = 0.02, 5 * time.Minute
@@ -63,6 +64,7 @@ type Coach struct {
 
 	original, current *model.Model
 	trial             *trial
+	unscored          int           // calls of Work since the last score
 	spent, rest       time.Duration // in this state, and the length of the last rest
 	missing, usual    float64       // the share of windows missed lately, and when the rest began
 }
@@ -101,9 +103,15 @@ func (c *Coach) Work() {
 		}
 		c.desk.blank <- n
 	}
-	scored := len(c.desk.scores)
-	for range scored {
+	c.unscored++
+	for range len(c.desk.scores) {
+		c.unscored = 0
 		c.take(<-c.desk.scores)
+	}
+	// Control is paused, or disturbed all the time: there is nothing new to learn, and no trial can be judged.
+	if c.unscored == mostUnscored && c.State != Resting {
+		c.rest = max(c.rest, shortestRest)
+		c.enter(Resting)
 	}
 	if c.State != Studying || c.learner.Len() < batchSize {
 		return

@@ -82,4 +82,17 @@ func (o *options) list(h *history, obs *policy.Observation, service *policy.Serv
 	return open
 }
 
+// frugal narrows a shared service's actions, so that it costs batch no more than the idle class does unless
+// it has to. Training goes without it, so that the network has seen both sides of these lines.
+func (h *history) frugal(open learner.Mask, obs *policy.Observation, service *policy.Service) learner.Mask {
+	atEase := h.fast.perRequest(sumOver+halfMark) < service.Target.Budget() && h.recentLate < h.breakingPoint(service)/4 && h.unseen < 0.1
+	switch {
+	case atEase && obs.IdleClass && service.Target.MaxLoss == 0 && open&shrinksCores != 0:
+		return open & shrinksCores
+	case !h.inDanger(service):
+		return open & (shrinks | 1<<hold)
+	}
+	return open
+}
+
 func steps(size float64) int { return max(int(math.Round(size)), 1) }

@@ -111,9 +111,8 @@ func (p *Policy) Decide(obs *policy.Observation, next *policy.Allocation) {
 		}
 		seat.add(obs, service)
 		open := p.options.list(&seat.history, obs, service)
-		// Training lets a shared service grow sooner, so that the network has seen both sides of this line.
-		if training := p.Study != nil && p.Study.Outlook != nil; !training && !service.Exclusive && !seat.inDanger(service) {
-			open &= shrinks | 1<<hold
+		if training := p.Study != nil && p.Study.Outlook != nil; !training && !service.Exclusive {
+			open = seat.frugal(open, obs, service)
 		}
 		chosen := hold
 		if p.Study != nil {

@@ -106,6 +106,19 @@ func TestNoNetworkCanTakeFromBatchUntilASharedServiceIsInDanger(t *testing.T) {
 	}
 }
 
+func TestNoNetworkCanKeepCoresForASharedServiceThatIsAtEase(t *testing.T) {
+	for latency, want := range map[time.Duration]int{4 * time.Millisecond: 0, 6 * time.Millisecond: 5} {
+		p, obs, next := &Policy{Network: eager(hold)}, oneService(8, false, policy.Share{Cores: 5}), new(policy.Allocation)
+		for range 30 {
+			serve(obs, 300, latency)
+			step(p, obs, next)
+		}
+		if got := obs.Services[0].Share.Cores; got != want {
+			t.Errorf("at %v against 10 ms it has %d cores, want %d", latency, got, want)
+		}
+	}
+}
+
 func TestNoNetworkCanShrinkAConfinedServiceBelowItsDemand(t *testing.T) {
 	shrink := slices.IndexFunc(actions[:], action.shrinks)
 	p, obs, next := &Policy{Network: eager(shrink)}, oneService(8, true, policy.Share{Cores: 8}), new(policy.Allocation)

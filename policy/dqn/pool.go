@@ -12,7 +12,7 @@ import (
 // tell how close lateness is long before any request is late.
 var tailMarks = [...]float64{0.15, 0.3, 0.5, 0.7, 0.85, 1}
 
-const nearMark, closeMark, lateMark = 3, 4, len(tailMarks) - 1
+const halfMark, nearMark, closeMark, lateMark = 2, 3, 4, len(tailMarks) - 1
 
 // What a pool sums.
 const (

@@ -33,7 +33,11 @@ const (
 func (o Outlook) costs(obs *policy.Observation, service *policy.Service) (withheld, danger float64) {
 	// The CPU that batch overlaps at its floor is not batch's, however little the service uses it.
 	loss := max(o.BatchLoss, float64(min(obs.WholeCores(service.Share.Cores), service.Max.Cores)))
-	return beyondDemand(loss, o.Demand), riskCost*seriousRisk*math.Log1p(o.Risk/seriousRisk) + excessCost*math.Log(max(o.Excess, 1))
+	if withheld = (loss - o.Demand) / usualMargin(o.Demand); math.Abs(withheld) > 3 {
+		// A small service on a huge host must not drown out the other episodes.
+		withheld = math.Copysign(3+math.Log(math.Abs(withheld)-2), withheld)
+	}
+	return withheld, riskCost*seriousRisk*math.Log1p(o.Risk/seriousRisk) + excessCost*math.Log(max(o.Excess, 1))
 }
 
 // observedCosts stands in for an Outlook's on a real host. What ways are worth to batch cannot be seen
@@ -47,17 +51,7 @@ func (h *history) observedCosts(obs *policy.Observation, service *policy.Service
 	}
 	cache := float64(service.Share.Ways) / float64(max(obs.Ways, 1))
 	loss += max(cpus-loss, 0) * slowdownWithNoCache * cache * cache
-	return beyondDemand(loss, demand), missCost * h.pain
-}
-
-// beyondDemand counts, in usual margins, the CPUs that batch loses and the service does not use.
-func beyondDemand(loss, demand float64) float64 {
-	margins := (loss - demand) / usualMargin(demand)
-	if math.Abs(margins) > 3 {
-		// A small service on a huge host must not drown out the rest.
-		return math.Copysign(3+math.Log(math.Abs(margins)-2), margins)
-	}
-	return margins
+	return (loss - demand) / usualMargin(demand), missCost * h.pain
 }
 
 // reward judges the interval that the history has just taken in.

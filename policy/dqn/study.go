@@ -125,8 +125,9 @@ func (s *Study) step(t *trail, state, q []float32, reward float64, open, explora
 }
 
 var (
-	shrinks    = actionsThat(action.shrinks)
-	shortSteps = actionsThat(func(a action) bool { return math.Abs(a.cores+a.ways) <= oneUnit })
+	shrinks      = actionsThat(action.shrinks)
+	shrinksCores = actionsThat(func(a action) bool { return a.cores < 0 })
+	shortSteps   = actionsThat(func(a action) bool { return math.Abs(a.cores+a.ways) <= oneUnit })
 )
 
 func actionsThat(match func(action) bool) (mask learner.Mask) {
