@@ -215,29 +215,3 @@ func (r *Rig) Load(ctx context.Context, server Server, config loadgen.Config, cp
 	}
 	return last, err
 }
-
-// CPUPerRequest measures what a request costs a server that is otherwise undisturbed, at a load that
-// keeps about a third of one CPU busy.
-func (r *Rig) CPUPerRequest(ctx context.Context, server Server, generator topology.CPUSet, length time.Duration) (time.Duration, error) {
-	const fastestRate, leastRequests = 2000, 20
-	rate := min(1/(3*server.roundTrip.Seconds()), fastestRate)
-	length = max(length, time.Duration(leastRequests/rate*float64(time.Second)))
-	var before time.Duration
-	var beforeErr error
-	total, err := r.Load(ctx, server, loadgen.Config{
-		Schedule: loadgen.Schedule{loadgen.Steady(rate, length)}, Connections: 8, Depth: 1, Percentile: 99, Latency: patience, Drain: patience,
-		Progress: func(p loadgen.Progress) {
-			if p.Seconds == 0 { // the handshakes are over
-				before, beforeErr = server.Group.CPUTime()
-			}
-		},
-	}, generator)
-	after, afterErr := server.Group.CPUTime()
-	if err := errors.Join(err, beforeErr, afterErr); err != nil {
-		return 0, err
-	}
-	if total.Answered == 0 || after <= before {
-		return 0, fmt.Errorf("calibrate %s: it did no measurable work", server.URL)
-	}
-	return (after - before) / time.Duration(total.Answered), nil
-}

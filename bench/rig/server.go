@@ -39,8 +39,7 @@ type Server struct {
 	// Waiting, if set, is told once why a server that is slow to start does not answer.
 	Waiting func(error)
 
-	process   *Process
-	roundTrip time.Duration // the fastest seen while waiting for it to start
+	process *Process
 }
 
 // launch is what a program needs to know to make its command line.
@@ -142,7 +141,7 @@ func (s *Server) Start(ctx context.Context, dir string, argv []string) error {
 	if s.process, err = Start(filepath.Base(argv[0]), command, nil); err != nil {
 		return err
 	}
-	if s.roundTrip, err = s.awaitAnswers(ctx, target); err != nil {
+	if err = s.awaitAnswers(ctx, target); err != nil {
 		s.Stop()
 	}
 	return err
@@ -170,20 +169,19 @@ func reservePort() (port string, release func(), err error) {
 // Greetings is how many requests a server has answered once it has started.
 const Greetings = 5
 
-// awaitAnswers waits until a server has answered the greetings, and returns the time of the fastest.
-func (s *Server) awaitAnswers(ctx context.Context, target *loadgen.Target) (time.Duration, error) {
+// awaitAnswers waits until a server has answered the greetings.
+func (s *Server) awaitAnswers(ctx context.Context, target *loadgen.Target) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	fastest, slow := patience, time.After(2*time.Second)
+	slow := time.After(2 * time.Second)
 	for answers := 0; answers < Greetings; {
-		start := time.Now()
 		err := target.Ask(ctx)
 		if err == nil {
-			answers, fastest = answers+1, min(fastest, time.Since(start))
+			answers++
 			continue
 		}
 		if s.process.ended() && !s.Group.Populated() {
-			return 0, s.process.endedEarly()
+			return s.process.endedEarly()
 		}
 		select {
 		case <-slow:
@@ -191,11 +189,11 @@ func (s *Server) awaitAnswers(ctx context.Context, target *loadgen.Target) (time
 				s.Waiting(err)
 			}
 		case <-ctx.Done():
-			return 0, fmt.Errorf("%s does not answer: %w", s.process.name, err)
+			return fmt.Errorf("%s does not answer: %w", s.process.name, err)
 		case <-time.After(20 * time.Millisecond):
 		}
 	}
-	return fastest, nil
+	return nil
 }
 
 // work is what a request to the bench service should cost, in a working set of some size.
