@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"errors"
 	"os"
 	"path/filepath"
 	"strings"
@@ -44,12 +43,7 @@ func TestAnotherWriterIsMarkedInTime(t *testing.T) {
 func TestAnObservationWithoutARecentReadBackIsMarked(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, exclusive)
-	a := &agent{Options: r.options(), mounts: r.top.Mounts}
-	cfg, err := a.Config(a.mounts)
-	r.must(err)
-	l, err := newLoop(a, cfg)
-	r.must(err)
-	defer func() { r.must(errors.Join(l.close(), l.host.monitor.Close())) }()
+	l := r.openLoop()
 	for age, want := range map[time.Duration]bool{-time.Hour: false, vouchFor: true} {
 		l.host.verified = time.Now().Add(-age)
 		obs := policy.Observation{Services: make([]policy.Service, 1)}

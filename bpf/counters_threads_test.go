@@ -105,13 +105,10 @@ func TestEndedThreadsMakeRoom(t *testing.T) {
 	})
 }
 
-const threadsVariable = "TAILOR_TEST_THREADS"
-
-// startThreads runs TestHoldThreads in a group, and returns its process id once the threads are there.
+// startThreads runs holdThreads in a group, and returns its process id once the threads are there.
 func startThreads(t testing.TB, group *cgroupfs.Scratch, asleep, spinning int) int {
 	t.Helper()
-	command := group.Command(t.Context(), os.Args[0], "-test.run=^TestHoldThreads$")
-	command.Env = append(os.Environ(), fmt.Sprint(threadsVariable, "=", asleep, spinning))
+	command := inRole(t, group, "threads", strconv.Itoa(asleep), strconv.Itoa(spinning))
 	output, err := command.StdoutPipe()
 	if err := cmp.Or(err, command.Start()); err != nil {
 		t.Fatal(err)
@@ -123,12 +120,9 @@ func startThreads(t testing.TB, group *cgroupfs.Scratch, asleep, spinning int) i
 	return command.Process.Pid
 }
 
-// TestHoldThreads is the process that startThreads runs.
-func TestHoldThreads(*testing.T) {
-	var asleep, spinning int
-	if _, err := fmt.Sscan(os.Getenv(threadsVariable), &asleep, &spinning); err != nil {
-		return
-	}
+// holdThreads keeps as many threads asleep, and as many spinning, as its arguments say.
+func holdThreads() error {
+	asleep, spinning := must(strconv.Atoi(os.Args[1])), must(strconv.Atoi(os.Args[2]))
 	var started sync.WaitGroup
 	started.Add(asleep + spinning)
 	for i := range asleep + spinning {
@@ -143,4 +137,5 @@ func TestHoldThreads(*testing.T) {
 	started.Wait()
 	fmt.Println()
 	time.Sleep(time.Hour)
+	return nil
 }

@@ -27,7 +27,9 @@ import (
 const roleVariable = "TAILOR_BPF_TEST_ROLE"
 
 func TestMain(m *testing.M) {
-	role, ok := map[string]func() error{"socket": passSocket, "attach": attachAndWait, "echo": echo}[os.Getenv(roleVariable)]
+	role, ok := map[string]func() error{
+		"socket": passSocket, "attach": attachAndWait, "echo": echo, "threads": holdThreads,
+	}[os.Getenv(roleVariable)]
 	if !ok {
 		os.Exit(m.Run())
 	}
@@ -75,7 +77,7 @@ func echo() error {
 	}
 }
 
-// inRole returns a command that runs this test program as one of the helpers above.
+// inRole returns a command that runs this test program in one of TestMain's roles.
 func inRole(t testing.TB, group *cgroupfs.Scratch, role string, args ...string) *exec.Cmd {
 	child := group.Command(t.Context(), must(os.Executable()), args...)
 	child.Env = append(os.Environ(), roleVariable+"="+role)
