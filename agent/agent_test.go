@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -16,6 +17,7 @@ import (
 	"tailor/agent/config"
 	"tailor/agent/journal"
 	"tailor/agent/status"
+	"tailor/agent/topology"
 	"tailor/internal/testenv"
 	"tailor/policy"
 )
@@ -135,6 +137,24 @@ func TestReload(t *testing.T) {
 	if failures := r.nextStatus().Control.Failures; failures[string(controlFault)] > 0 {
 		t.Errorf("failures: %v\n%s", failures, &r.log)
 	}
+}
+
+func TestNothingStaysConfinedForAServiceWhoseCPUsBecomeReserved(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, exclusive)
+	// Every CPU but the first, so that a host with more than two narrows the service as well.
+	own := r.all.Without(topology.CPUs(slices.Min(slices.Collect(r.all.All())))).String()
+	r.write(r.service.CPUSetFile("cpuset.cpus"), own)
+	original := r.files()
+	r.start()
+	r.untilSplit()
+
+	r.reconfigure(exclusive + "reserved_cpus: '" + own + "'\n")
+	r.untilLogged("so it is only measured")
+	r.nextStatus()
+	r.wantFiles(original)
+	r.reconfigure(exclusive)
+	r.untilSplit()
 }
 
 func TestAnotherWriterAndARestart(t *testing.T) {

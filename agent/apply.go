@@ -57,6 +57,23 @@ func (h *host) Apply(p *control.Placement) (err error) {
 	return err
 }
 
+// freeUnplanned undoes what an earlier placement did to the groups that none covers now: a service whose
+// CPUs have all become reserved, and batch if that was the last service.
+func (h *host) freeUnplanned() (err error) {
+	for _, s := range h.services {
+		if s.slot < 0 && s.group != nil {
+			err = errors.Join(err, s.group.SetCPUs(s.group.Allowed))
+		}
+	}
+	if len(h.planned) > 0 {
+		return err
+	}
+	for _, batch := range h.confinedBatch {
+		err = errors.Join(err, batch.SetCPUs(batch.Allowed))
+	}
+	return errors.Join(err, h.cgroups.SetStance(cgroup.Unchanged))
+}
+
 // cpusOf returns a service's CPUs under a placement. A shared service keeps those that are not
 // tailor's to hand out: it may have threads pinned to isolated ones.
 func (h *host) cpusOf(s *service, placed topology.CPUSet) topology.CPUSet {

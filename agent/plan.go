@@ -127,6 +127,9 @@ func (l *loop) sync() error {
 	if err := l.replan(); err != nil {
 		return err
 	}
+	if err := l.host.freeUnplanned(); !cgroup.Outdated(err) {
+		l.faults.note(applyFault, "", err)
+	}
 	if l.placed() {
 		// A child that has appeared just now fails this once more, and the next step catches up with it.
 		if err := l.host.Apply(l.controller.Placement()); !cgroup.Outdated(err) || l.host.failedApplies > 2 {
