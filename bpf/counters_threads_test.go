@@ -108,7 +108,7 @@ func TestEndedThreadsMakeRoom(t *testing.T) {
 // startThreads runs holdThreads in a group, and returns its process id once the threads are there.
 func startThreads(t testing.TB, group *cgroupfs.Scratch, asleep, spinning int) int {
 	t.Helper()
-	command := inRole(t, group, "threads", strconv.Itoa(asleep), strconv.Itoa(spinning))
+	command := inRole(t, group, "threads", fmt.Sprint(asleep, spinning))
 	output, err := command.StdoutPipe()
 	if err := cmp.Or(err, command.Start()); err != nil {
 		t.Fatal(err)
@@ -120,9 +120,12 @@ func startThreads(t testing.TB, group *cgroupfs.Scratch, asleep, spinning int) i
 	return command.Process.Pid
 }
 
-// holdThreads keeps as many threads asleep, and as many spinning, as its arguments say.
+// holdThreads keeps as many threads asleep, and as many spinning, as its argument says.
 func holdThreads() error {
-	asleep, spinning := must(strconv.Atoi(os.Args[1])), must(strconv.Atoi(os.Args[2]))
+	var asleep, spinning int
+	if _, err := fmt.Sscan(os.Args[1], &asleep, &spinning); err != nil {
+		return err
+	}
 	var started sync.WaitGroup
 	started.Add(asleep + spinning)
 	for i := range asleep + spinning {
