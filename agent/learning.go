@@ -51,6 +51,9 @@ func (l *loop) learnWith(made policy.Policy) (policy.Policy, error) {
 
 // letLearn lends the coach the loop's wake-up.
 func (l *loop) letLearn() {
+	if !l.config.Learn {
+		l.stopLearning() // a reload that leaves no target makes no new policy
+	}
 	if l.learning != nil && len(l.learning.wake) == 0 {
 		l.learning.wake <- struct{}{}
 	}

@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -74,11 +75,17 @@ func (h *host) follow(cfg *config.Config, names config.Cgroups) (err error) {
 		b := &member{cgroup: names.Batch[i], spec: monitor.Spec{Name: settings.String(), Dir: dir(names.Batch[i], settings), CountersOnly: true}}
 		h.batch, members = append(h.batch, b), append(members, b)
 	}
-	if err = h.attach(members); err != nil {
-		h.services = slices.DeleteFunc(h.services, func(s *service) bool { return s.measured == nil })
-		h.batch = slices.DeleteFunc(h.batch, func(b *member) bool { return b.measured == nil })
+	if err = h.attach(members); err == nil {
+		return nil
 	}
-	return err
+	h.services = slices.DeleteFunc(h.services, func(s *service) bool { return s.measured == nil })
+	h.batch = slices.DeleteFunc(h.batch, func(b *member) bool { return b.measured == nil })
+	if len(h.services) == 0 {
+		return err
+	}
+	// One cgroup that refuses a probe must not cost the others their protection.
+	h.faults.note(cgroupFault, "", fmt.Errorf("%w; going on with the others", err))
+	return nil
 }
 
 // attach gives each member a measured group, the one that it had if its spec is the same.

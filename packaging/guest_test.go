@@ -111,7 +111,8 @@ func (g guest) firstRun() {
 	g.run(`systemctl enable --now tailor batch.slice; tailor status | grep ^web
 		systemd-run --unit load tailor bench load bench://127.0.0.1:7070 --connections 1 --rate 10:10m`)
 	g.until(`wget -qO- http://` + config.DefaultListen + `/metrics | grep '^tailor_request_duration_seconds_count{service="web"} [1-9]'`)
-	g.run(`systemctl stop load; wget -qO- http://` + config.DefaultListen + `/healthz`)
+	g.run("systemctl stop load")
+	g.until(`wget -qO- http://` + config.DefaultListen + `/healthz`)
 	g.until(`[ "$(show tailor WatchdogTimestampMonotonic)" -gt $(($(show tailor ActiveEnterTimestampMonotonic) + 500000)) ]`)
 }
 

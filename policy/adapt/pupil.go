@@ -83,13 +83,13 @@ func (d *desk) account(withheld float64, window policy.Verdict) {
 func (d *desk) handOver(obs *policy.Observation) {
 	passed := 0
 	for _, n := range d.held {
+		to := d.written
 		if obs.Disturbed {
-			d.blank <- n
-		} else if d.now-n.taken >= holdBack {
-			d.written <- n
-		} else {
+			to = d.blank
+		} else if d.now-n.taken < holdBack {
 			break
 		}
+		to <- n
 		passed++
 	}
 	d.held = d.held[:copy(d.held, d.held[passed:])]

@@ -4,7 +4,10 @@ import "math"
 
 // Caution is how many times the price of a missed window is doubled. The network is trained over this
 // whole range, and is told where in it to be.
-const LeastCaution, MostCaution = -3.0, 3.0
+const (
+	LeastCaution = -3.0
+	MostCaution  = 3.0
+)
 
 // caution is low until the service misses windows. It is higher where the spare CPUs that the service
 // needs are a small part of the host, and so cost batch little.

@@ -148,7 +148,7 @@ func (h *history) describeLatency(s *state, service *policy.Service) {
 func (h *history) describeInterference(s *state, obs *policy.Observation, service *policy.Service) {
 	ways, perWay := float64(service.Share.Ways), 1/float64(max(obs.Ways, 1))
 	held, fast := float64(obs.WholeCores(service.Share.Cores)), h.demand(&h.fast)
-	cost, cpi := h.slow.perRequest(sumCPU), h.fast.perInstruction(sumCycles)
+	cost, cpi := h.slow.perRequest(sumCPU), h.fast.cpi()
 	s.put("ways", 3*ways*perWay)
 	h.curve.describe(s, h.effort(), perWay, h.age)
 	s.put("cost_over_lowest", 5*logRatio(cost, h.cost.lowest))
@@ -157,7 +157,7 @@ func (h *history) describeInterference(s *state, obs *policy.Observation, servic
 	s.put("pmu", flag(cpi > 0))
 	s.put("cpi_over_lowest", 5*logRatio(cpi, h.cpi.lowest))
 	s.put("cpi_under_highest", 5*logRatio(h.cpi.highest, cpi))
-	s.put("cpi_trend", 10*logRatio(cpi, h.slow.perInstruction(sumCycles)))
+	s.put("cpi_trend", 10*logRatio(cpi, h.slow.cpi()))
 
 	lesson := h.pains / (h.pains + 0.3)
 	s.put("pain", math.Log1p(3*h.pains))

@@ -101,7 +101,7 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 	if h.slow[sumFinished] >= slowSpan.requests/2 {
 		h.cost.add(h.slow.perRequest(sumCPU), weight(rangeMemory))
 	}
-	h.cpi.add(h.fast.perInstruction(sumCycles), weight(rangeMemory))
+	h.cpi.add(h.fast.cpi(), weight(rangeMemory))
 
 	h.curve.add(service.Share.Ways, h.effort(), h.age)
 	h.notePain(service, weight(recentMemory))
@@ -170,7 +170,7 @@ func (h *history) inDanger(service *policy.Service) bool {
 
 // effort is what work costs now: cycles for an instruction where they are counted, or else CPU time for a request.
 func (h *history) effort() float64 {
-	return cmp.Or(h.fast.perInstruction(sumCycles), h.fast.perRequest(sumCPU))
+	return cmp.Or(h.fast.cpi(), h.fast.perRequest(sumCPU))
 }
 
 // breakingPoint is how many late requests make a window miss.

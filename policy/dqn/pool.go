@@ -25,7 +25,6 @@ const (
 	sumWorst   // each interval's longest latency, in targets, times its requests
 	sumCycles
 	sumInstructions
-	sumMisses
 	sumOver // the first of one sum for each of tailMarks
 	sums    = sumOver + len(tailMarks)
 )
@@ -58,7 +57,6 @@ func (p *pool) read(service *policy.Service, bad, total float64, elapsed time.Du
 	if instructions, ok := service.Counters.Get(pmu.Instructions); ok {
 		p[sumInstructions] = instructions
 		p[sumCycles], _ = service.Counters.Get(pmu.Cycles)
-		p[sumMisses], _ = service.Counters.Get(pmu.CacheMisses)
 	}
 	if service.Target.MaxLoss > 0 {
 		p[sumArrivals], p[sumFinished] = total, max(total-bad, 0)
@@ -87,5 +85,5 @@ func (p *pool) perSecond(sum int) float64 { return p[sum] / (p[sumSeconds] + 1e-
 // perRequest is safe for an empty pool.
 func (p *pool) perRequest(sum int) float64 { return p[sum] / max(p[sumFinished], 1) }
 
-// perInstruction is 0 without a PMU.
-func (p *pool) perInstruction(sum int) float64 { return p[sum] / max(p[sumInstructions], 1) }
+// cpi returns the cycles for an instruction, or 0 without a PMU.
+func (p *pool) cpi() float64 { return p[sumCycles] / max(p[sumInstructions], 1) }
