@@ -35,7 +35,7 @@ install: tree
 
 dist: tree
 	rm -rf bin/dist
-	for arch in $(ARCHES); do GOARCH=$$arch go build -ldflags='-s -w' -o bin/dist/tailor-linux-$$arch ./cmd/tailor || exit; done
+	for arch in $(ARCHES); do GOARCH=$$arch go build -buildvcs=auto -ldflags='-s -w' -o bin/dist/tailor-linux-$$arch ./cmd/tailor || exit; done
 	go -C packaging/pack run . -formats '$(FORMATS)' -scripts ../scripts -tree ../../bin/tree -out ../../bin/dist \
 		$(ARCHES:%=../../bin/dist/tailor-linux-%)
 	cp bin/tree/share/doc/tailor/copyright bin/dist/tailor-licences.txt
@@ -56,10 +56,11 @@ test-all: packages
 	$(TEST_AS_ROOT) -tags dist ./...
 	go run ./bench/guest
 
+# The tests that are left out are long simulations, whose code the others run too.
 test-race: export CGO_ENABLED = 1
 test-race: packages
 	go build -race ./...
-	$(TEST_AS_ROOT) -race -vet=off ./...
+	$(TEST_AS_ROOT) -race -vet=off -skip 'Outlook|LearningRecovers|ThatThePolicyFails|EmbeddedModelBeats' ./...
 
 test-kubelet: packages
 	go test -tags kubelet -count=1 -timeout 60m -v -run Kubelet ./bench/guest

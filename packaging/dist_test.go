@@ -35,7 +35,7 @@ func TestDist(t *testing.T) {
 		commit() { git --git-dir "$work/origin" --work-tree . -c user.name=test -c user.email=test@localhost "$@"; }
 		work=$2; commit add -A; commit commit -q --no-gpg-sign -m test; commit tag --no-sign v0.1.2
 		cd "$work"; git clone -q "file://$work/origin" first
-		make -C first dist install DIST="$work/dist" PREFIX="$work/clone"
+		GOFLAGS=-buildvcs=auto make -C first dist install DIST="$work/dist" PREFIX="$work/clone"
 		umask 077; git clone -q "file://$work/origin" second
 		TZ=Asia/Tokyo make -C second dist DIST="$work/again"
 		rm -rf first second`, top, work)
