@@ -86,11 +86,15 @@ func (o *options) list(h *history, obs *policy.Observation, service *policy.Serv
 // it has to. Training goes without it, so that the network has seen both sides of these lines.
 func (h *history) frugal(open learner.Mask, obs *policy.Observation, service *policy.Service) learner.Mask {
 	atEase := h.fast.perRequest(sumOver+halfMark) < service.Target.Budget() && h.recentLate < h.breakingPoint(service)/4 && h.unseen < 0.1
+	// A service that needs batch's last CPU too meets batch whatever is reserved, and reserving crowds all of batch there.
+	outgrown := obs.IdleClass && service.Max.Cores == obs.Cores-1 && h.demand(&h.fast) > float64(service.Max.Cores)-0.2
 	switch {
-	case atEase && obs.IdleClass && service.Target.MaxLoss == 0 && open&shrinksCores != 0:
+	case (outgrown || atEase && obs.IdleClass && service.Target.MaxLoss == 0) && open&shrinksCores != 0:
 		return open & shrinksCores
 	case !h.inDanger(service):
 		return open & (shrinks | 1<<hold)
+	case outgrown:
+		return open &^ growsCores
 	}
 	return open
 }

@@ -119,6 +119,20 @@ func TestNoNetworkCanKeepCoresForASharedServiceThatIsAtEase(t *testing.T) {
 	}
 }
 
+func TestASharedServiceThatNeedsEveryCPUReservesNone(t *testing.T) {
+	for requests, want := range map[int]int{50: 1, 120: 0} {
+		p, obs, next := &Policy{Network: eager(1)}, oneService(2, false, policy.Share{Cores: 1}), new(policy.Allocation)
+		obs.Services[0].Max.Cores = 1
+		for range 50 {
+			serve(obs, requests, 11*time.Millisecond)
+			step(p, obs, next)
+		}
+		if got := obs.Services[0].Share.Cores; got != want {
+			t.Errorf("using %g CPUs of 2 it has %d, want %d", obs.Services[0].CPU, got, want)
+		}
+	}
+}
+
 func TestNoNetworkCanShrinkAConfinedServiceBelowItsDemand(t *testing.T) {
 	shrink := slices.IndexFunc(actions[:], action.shrinks)
 	p, obs, next := &Policy{Network: eager(shrink)}, oneService(8, true, policy.Share{Cores: 8}), new(policy.Allocation)

@@ -126,6 +126,7 @@ func (s *Study) step(t *trail, state, q []float32, reward float64, open, explora
 
 var (
 	shrinks      = actionsThat(action.shrinks)
+	growsCores   = actionsThat(func(a action) bool { return a.cores > 0 })
 	shrinksCores = actionsThat(func(a action) bool { return a.cores < 0 })
 	shortSteps   = actionsThat(func(a action) bool { return math.Abs(a.cores+a.ways) <= oneUnit })
 )
