@@ -5,6 +5,8 @@ export CGO_ENABLED = 0
 export GOFLAGS := -trimpath $(filter-out -trimpath,$(shell go env GOFLAGS))
 # Property tests draw the same cases each time. With 0 they search for new ones.
 export RAPID_SEED ?= 1
+# The version comes from git, whatever GOFLAGS says: packages and the man page carry it.
+BUILD = go build -buildvcs=auto
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # One package at a time, so that kernel tests do not compete for CPUs. Results are never taken from
 # Go's cache, which knows nothing of the kernel or of who ran them.
@@ -23,7 +25,7 @@ FORMATS = deb rpm image
 .NOTPARALLEL:
 
 build:
-	go build -o bin/tailor ./cmd/tailor
+	$(BUILD) -o bin/tailor ./cmd/tailor
 
 tree: build
 	rm -rf bin/tree
@@ -35,7 +37,7 @@ install: tree
 
 dist: tree
 	rm -rf bin/dist
-	for arch in $(ARCHES); do GOARCH=$$arch go build -buildvcs=auto -ldflags='-s -w' -o bin/dist/tailor-linux-$$arch ./cmd/tailor || exit; done
+	for arch in $(ARCHES); do GOARCH=$$arch $(BUILD) -ldflags='-s -w' -o bin/dist/tailor-linux-$$arch ./cmd/tailor || exit; done
 	go -C packaging/pack run . -formats '$(FORMATS)' -scripts ../scripts -tree ../../bin/tree -out ../../bin/dist \
 		$(ARCHES:%=../../bin/dist/tailor-linux-%)
 	cp bin/tree/share/doc/tailor/copyright bin/dist/tailor-licences.txt

@@ -37,7 +37,7 @@ func TestDist(t *testing.T) {
 		cd "$work"; git clone -q "file://$work/origin" first
 		GOFLAGS=-buildvcs=auto make -C first dist install DIST="$work/dist" PREFIX="$work/clone"
 		umask 077; git clone -q "file://$work/origin" second
-		TZ=Asia/Tokyo make -C second dist DIST="$work/again"
+		GOFLAGS=-buildvcs=false TZ=Asia/Tokyo make -C second dist DIST="$work/again"
 		rm -rf first second`, top, work)
 	dist := filepath.Join(work, "dist")
 
