@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -47,7 +48,10 @@ func (m machine) command(t *testing.T, args ...string) (*exec.Cmd, *bytes.Buffer
 func TestCommands(t *testing.T) {
 	m := machine{Mounts: testenv.Scratch(t).Mounts, tailor: testenv.Build(t, "tailor/cmd/tailor")}
 	for name, test := range map[string]func(*testing.T){
-		"colocation": m.testColocation, "surge": m.testSurge, "interrupted demo": m.testInterruptedDemo,
+		"colocation": m.testColocation, "surge": m.testSurge,
+		"interrupted demo":        m.endingDemo(signalling(syscall.SIGINT)),
+		"demo without a terminal": m.endingDemo(signalling(syscall.SIGHUP)),
+		"demo without a reader":   m.endingDemo(func(_ *exec.Cmd, output io.Closer) { output.Close() }),
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -97,22 +101,29 @@ func (m machine) testSurge(t *testing.T) {
 	}
 }
 
-func (m machine) testInterruptedDemo(t *testing.T) {
-	command, complaints := m.command(t, "demo", "--cpus", "2", "--for", "1h")
-	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	output, err := command.StdoutPipe()
-	if err != nil {
-		t.Fatal(err)
-	}
-	if err := command.Start(); err != nil {
-		t.Fatal(err)
-	}
-	for lines := bufio.NewScanner(output); lines.Scan(); {
-		if strings.HasPrefix(lines.Text(), "  1s") {
-			_ = syscall.Kill(-command.Process.Pid, syscall.SIGINT) // as a terminal sends it
+// signalling signals the whole process group, as a terminal does.
+func signalling(signal syscall.Signal) func(*exec.Cmd, io.Closer) {
+	return func(command *exec.Cmd, _ io.Closer) { _ = syscall.Kill(-command.Process.Pid, signal) }
+}
+
+func (m machine) endingDemo(end func(command *exec.Cmd, output io.Closer)) func(*testing.T) {
+	return func(t *testing.T) {
+		command, complaints := m.command(t, "demo", "--cpus", "2", "--for", "1h")
+		command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+		output, err := command.StdoutPipe()
+		if err != nil {
+			t.Fatal(err)
 		}
-	}
-	if err := command.Wait(); err == nil || complaints.String() != "tailor: interrupted\n" {
-		t.Errorf("ended with %v: %s", err, complaints)
+		if err := command.Start(); err != nil {
+			t.Fatal(err)
+		}
+		for lines := bufio.NewScanner(output); lines.Scan(); {
+			if strings.HasPrefix(lines.Text(), "  1s") {
+				end(command, output)
+			}
+		}
+		if err := command.Wait(); err == nil || complaints.String() != "tailor: interrupted\n" {
+			t.Errorf("ended with %v: %s", err, complaints)
+		}
 	}
 }

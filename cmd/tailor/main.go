@@ -54,9 +54,9 @@ CPUs and cache ways that they need to meet their targets. Measuring and controll
 			root.AddCommand(cmd)
 		}
 	}
-	group("Look at a host:", demoCommand(), doctorCommand(), watchCommand())
+	group("Look at a host:", tidy(demoCommand()), tidy(doctorCommand()), watchCommand())
 	group("Control it:", initCommand(), runCommand(), statusCommand(), pauseCommand(), resumeCommand(), restoreCommand())
-	group("Study policies:", simCommand(), trainCommand(), profileCommand(), reportCommand(), benchCommand())
+	group("Study policies:", simCommand(), tidy(trainCommand()), tidy(profileCommand()), reportCommand(), benchCommand())
 	root.AddCommand(manCommand())
 	return root
 }
@@ -81,8 +81,9 @@ func benchCommand() *cobra.Command {
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	bench.AddCommand(policyCommand(), serveCommand(), batchCommand(), loadCommand(), accuracyCommand(), colocationCommand(), surgeCommand())
-	bench.AddCommand(learningCommand(), papersCommand(), gymCommand())
-	bench.AddCommand(overheadCommand(), fidelityCommand())
+	bench.AddCommand(policyCommand(), serveCommand(), batchCommand(), loadCommand(), learningCommand(), papersCommand(), gymCommand())
+	for _, experiment := range []*cobra.Command{accuracyCommand(), colocationCommand(), surgeCommand(), overheadCommand(), fidelityCommand()} {
+		bench.AddCommand(tidy(experiment))
+	}
 	return bench
 }

@@ -7,9 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
-	"os/signal"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -152,7 +150,7 @@ func followServices(cmd *cobra.Command, w *watch.Watcher, cgroups, command []str
 		total, err = w.Cgroups(cmd.Context(), cgroups)
 	} else {
 		// Dying of a closed pipe or terminal would leave the command and its cgroup behind.
-		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGPIPE, syscall.SIGHUP)
+		ctx, stop := untilHangup(cmd.Context())
 		defer stop()
 		total, err = w.Command(ctx, command, cmd.ErrOrStderr())
 	}
