@@ -35,7 +35,7 @@ type service struct {
 	stale     bool // in some step of this second
 
 	second    monitor.Summary
-	window    window
+	judge     policy.Judge
 	qos       status.QoS
 	totals    status.Totals // guarded by the board
 	share     policy.Share

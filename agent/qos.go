@@ -1,33 +1,21 @@
 package agent
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
-// window is a QoS window that is still open.
-type window struct{ seconds, bad, total float64 }
-
-// windowSeconds is a little under 2, since a second is never quite one.
-const windowSeconds = 1.5
-
-// count adds a second to a service's QoS.
+// count adds a second to a service's QoS. Overdue requests are late, so that a stalled service misses.
 func (s *service) count() {
-	w, target := &s.window, s.Target()
-	w.seconds += s.second.Seconds
-	if target.MaxLoss > 0 {
-		w.bad, w.total = w.bad+float64(s.second.Drops), w.total+float64(s.second.Packets)
-	} else {
-		w.bad, w.total = w.bad+s.second.Latency.Above(target.Latency), w.total+float64(s.second.Requests)
+	second, target := &s.second, s.Target()
+	bad, total := float64(second.Drops), float64(second.Packets)
+	if target.MaxLoss == 0 {
+		overdue := float64(second.Overdue)
+		bad, total = second.Latency.Above(target.Latency)+overdue, float64(second.Requests)+overdue
 	}
-	if w.seconds < windowSeconds {
-		return
-	}
-	overdue := float64(s.second.Overdue)
-	if w.total+overdue > 0 {
-		s.qos.Windows++
-		if w.bad+overdue <= target.Budget()*(w.total+overdue) && !s.second.LowerBound {
-			s.qos.Met++
-		}
-	}
-	*w = window{}
+	window := s.judge.Add(target, bad, total, second.LowerBound, time.Duration(second.Seconds*float64(time.Second)))
+	s.qos.Windows += uint64(window.Windows)
+	s.qos.Met += uint64(window.Windows - window.Missed)
 }
 
 // tenure counts the seconds in control, and those in which batch did no more than yield.

@@ -19,19 +19,18 @@ func (v *Verdict) Add(other Verdict) {
 // BadShare returns the share of requests that were late, or of packets that were lost.
 func (v Verdict) BadShare() float64 { return v.Bad / max(v.Total, 1) }
 
-// Judge cuts a service's intervals into QoS windows. A request counts when it finishes, so that one
-// which is meant to stay in flight never does. The zero value is at the start of a window.
+// Judge cuts a service's intervals into QoS windows. The zero value is at the start of a window.
 type Judge struct {
 	open       Verdict
 	elapsed    time.Duration
 	overloaded bool
 }
 
-// Add takes in an interval, with the results of the service's Bad. If that ends a window which had
-// traffic, it returns that window; otherwise a Verdict of none.
-func (j *Judge) Add(s *Service, bad, total float64, elapsed time.Duration) (closed Verdict) {
+// Add takes in an interval. If that ends a window which had traffic, it returns that window; otherwise
+// a Verdict of none.
+func (j *Judge) Add(target Target, bad, total float64, overloaded bool, elapsed time.Duration) (closed Verdict) {
 	j.open.Add(Verdict{Bad: bad, Total: total})
-	j.overloaded = j.overloaded || s.Overloaded
+	j.overloaded = j.overloaded || overloaded
 	if j.elapsed += elapsed; j.elapsed+elapsed/2 < QoSWindow {
 		return closed
 	}
@@ -40,7 +39,7 @@ func (j *Judge) Add(s *Service, bad, total float64, elapsed time.Duration) (clos
 		if j.overloaded {
 			closed.Bad = closed.Total // those that were timed had queued out of sight first
 		}
-		if closed.Windows = 1; closed.BadShare() > s.Target.Budget() {
+		if closed.Windows = 1; closed.BadShare() > target.Budget() {
 			closed.Missed = 1
 		}
 	}

@@ -70,7 +70,7 @@ func (t *triage) track(service *policy.Service, bad, total float64, elapsed time
 			t.conclude(service)
 		}
 	}
-	window := t.judge.Add(service, bad, total, elapsed)
+	window := t.judge.Add(service.Target, bad, total, service.Overloaded, elapsed)
 	if window.Windows == 0 {
 		if t.silent += elapsed; t.silent > patience {
 			*t = triage{judge: t.judge, rest: t.rest, rested: t.rested} // nothing that was found applies without traffic

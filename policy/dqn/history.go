@@ -80,7 +80,7 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 	bad, total := service.Bad()
 	h.now.read(service, bad, total, obs.Elapsed, h.inFlight)
 	h.noteJitter(before, weight(lessonMemory/2))
-	h.verdict = h.judge.Add(service, bad, total, obs.Elapsed)
+	h.verdict = h.judge.Add(service.Target, bad, total, service.Overloaded, obs.Elapsed)
 	h.debt += float64(h.verdict.Missed) - weight(debtMemory)*h.debt
 	rate := h.slow.perSecond(sumArrivals)
 	h.fast.add(&h.now, fastSpan, rate)
