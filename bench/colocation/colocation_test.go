@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"tailor/agent/topology"
+	"tailor/bench/loadgen"
 	"tailor/bench/rig"
 )
 
@@ -46,6 +47,21 @@ func TestIntervalsFollowStudentAndDifferencesArePaired(t *testing.T) {
 	}
 	if rows[1].BatchOverIdle != nil || rig.Estimated([]float64{1}).Margin != nil {
 		t.Error("cpu.idle is compared with itself, or one trial has an interval")
+	}
+}
+
+func TestADisturbedCalibrationIsMadeAgain(t *testing.T) {
+	quiet, stalled := []loadgen.Micros{4, 90, 3, 5, 4}, []loadgen.Micros{18, 4, 40, 20, 5}
+	for want, runs := range map[loadgen.Micros][][]loadgen.Micros{
+		4: {quiet}, 5: {stalled, {5, 5, 6}}, 12: {stalled, {12, 12, 30}, stalled},
+	} {
+		got, err := typicalP99(func() (seconds []loadgen.Micros, _ error) {
+			seconds, runs = runs[0], runs[1:]
+			return seconds, nil
+		})
+		if got != want || err != nil || len(runs) > 0 {
+			t.Errorf("got %v, %v with %d runs left, want %v", got, err, len(runs), want)
+		}
 	}
 }
 

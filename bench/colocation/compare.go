@@ -38,6 +38,7 @@ type Row struct {
 	Title     string `json:"-"`
 
 	QoS        rig.Estimate `json:"qos"`
+	Late       rig.Estimate `json:"late"`
 	P50        rig.Estimate `json:"p50_us"`
 	P99        rig.Estimate `json:"p99_us"`
 	BatchWork  rig.Estimate `json:"batch_work"`
@@ -91,6 +92,7 @@ func summarise(rows []Row) {
 			return rig.Estimated(samples)
 		}
 		row.QoS = over(func(_ int, o Outcome) float64 { return o.Load.QoS })
+		row.Late = over(func(_ int, o Outcome) float64 { return o.Load.Late })
 		row.P50 = over(func(_ int, o Outcome) float64 { return float64(o.Load.P50) })
 		row.P99 = over(func(_ int, o Outcome) float64 { return float64(o.Load.P99) })
 		row.BatchWork = over(func(_ int, o Outcome) float64 { return o.BatchWork })

@@ -94,7 +94,7 @@ func (l *Lab) serverAlone(ctx context.Context, name string) (setup Setup, err er
 		Server: name, Cost: loadgen.InMicros(cost), Low: math.Ceil(lowLoad * capacity), Peak: math.Ceil(peakLoad * capacity),
 		Static: staticShare(l.Arena, peakLoad*float64(spec.Workers)),
 	}
-	setup.Alone, err = l.typicalP99(ctx, server, setup.Peak)
+	setup.Alone, err = typicalP99(func() ([]loadgen.Micros, error) { return l.p99OfEachSecond(ctx, server, setup.Peak) })
 	setup.Target = loadgen.InMicros((targetMargin * setup.Alone).Duration().Round(100 * time.Microsecond))
 	return setup, err
 }
@@ -109,22 +109,37 @@ func (l *Lab) warmCost(ctx context.Context, server rig.Server, spec rig.ServerSp
 	return (after - before) / time.Duration(max(total.Answered, 1)), errors.Join(beforeErr, loadErr, err)
 }
 
-// typicalP99 is that of the median second, so that one stall of the machine does not loosen the target.
-func (l *Lab) typicalP99(ctx context.Context, server rig.Server, rate float64) (loadgen.Micros, error) {
-	var seconds []loadgen.Micros
-	_, err := l.load(ctx, server, loadgen.Config{
+// typicalP99 returns the p99 of the median second, so that one stall of the machine does not loosen the
+// target. Stalls only add latency, so a run that had many is made again and the lowest result kept.
+func typicalP99(run func() (seconds []loadgen.Micros, err error)) (loadgen.Micros, error) {
+	const attempts, disturbed = 3, 2
+	typical, best := loadgen.Micros(math.Inf(1)), loadgen.Micros(math.Inf(1))
+	for range attempts {
+		seconds, err := run()
+		if err != nil {
+			return 0, err
+		}
+		slices.Sort(seconds)
+		if typical, best = min(typical, seconds[len(seconds)/2]), min(best, seconds[0]); typical <= disturbed*best {
+			break
+		}
+	}
+	return typical, nil
+}
+
+func (l *Lab) p99OfEachSecond(ctx context.Context, server rig.Server, rate float64) (seconds []loadgen.Micros, err error) {
+	_, err = l.load(ctx, server, loadgen.Config{
 		Schedule: loadgen.Schedule{loadgen.Steady(rate, peakSeconds*time.Second)}, Latency: time.Second, Drain: time.Second,
 		Progress: func(p loadgen.Progress) {
-			if p.Answered > 0 {
+			if float64(p.Answered) > rate/2 { // not the last few replies
 				seconds = append(seconds, p.P99)
 			}
 		},
 	})
 	if len(seconds) == 0 {
-		return 0, errors.Join(fmt.Errorf("calibrate %s: it answered nothing", server.URL), err)
+		return nil, errors.Join(fmt.Errorf("calibrate %s: it fell far behind %.0f requests a second", server.URL, rate), err)
 	}
-	slices.Sort(seconds)
-	return seconds[len(seconds)/2], err
+	return seconds, err
 }
 
 func (l *Lab) batchAlone(ctx context.Context, kind string) (rate float64, err error) {

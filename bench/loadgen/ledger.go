@@ -117,6 +117,7 @@ func (l *ledger) result() Result {
 		Stamped:   l.stamped.percentiles(),
 		Own:       l.own.percentiles(),
 		Held:      l.held,
+		Late:      l.tally.Late(),
 		QoS:       l.tally.Share(),
 	}
 	r.Windows, r.MissedWindows = l.tally.Windows()

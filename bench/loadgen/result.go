@@ -56,6 +56,7 @@ type Result struct {
 	// Held counts the other requests, which waited in the generator.
 	Held uint64 `json:"held"`
 
+	Late          float64 `json:"late"` // the share of requests that missed the target
 	QoS           float64 `json:"qos"`
 	Windows       int     `json:"windows"`
 	MissedWindows int     `json:"missed_windows"`

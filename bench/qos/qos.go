@@ -71,6 +71,15 @@ func (t *Tally) WindowsBefore(end time.Duration) (counted, missed int) {
 	return counted, missed
 }
 
+// Late returns the share of all requests that were late. It varies far less between runs than the QoS.
+func (t *Tally) Late() float64 {
+	var all window
+	for _, w := range t.windows {
+		all = window{all.due + w.due, all.onTime + w.onTime}
+	}
+	return float64(all.due-all.onTime) / float64(max(all.due, 1))
+}
+
 // Share returns the QoS, from 0 to 1. A run without requests has missed nothing.
 func (t *Tally) Share() float64 {
 	counted, missed := t.Windows()

@@ -35,4 +35,8 @@ func TestShare(t *testing.T) {
 	if got := tally.Share(); got != 0.5 {
 		t.Errorf("two good windows, one late and one unfinished: %v, want 0.5", got)
 	}
+	tally.Count(0, 6, 6)
+	if got := tally.Late(); got != 0.2 {
+		t.Errorf("one late and one unfinished of ten: %v, want 0.2", got)
+	}
 }

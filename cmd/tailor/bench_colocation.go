@@ -134,7 +134,7 @@ func (run colocationRun) all(ctx context.Context, out, progress io.Writer, lab *
 func printComparison(out io.Writer, lab *colocation.Lab, setup colocation.Setup, rows []colocation.Row) {
 	fmt.Fprintf(out, "%v\nThe load went from %.0f/s to %.0f/s and back.\n\n", setup, setup.Low, setup.Peak)
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
-	header := []string{"", "QoS %", "p50 ms", "p99 ms", "batch work %", "batch CPUs", "other CPUs"}
+	header := []string{"", "QoS %", "late %", "p50 ms", "p99 ms", "batch work %", "batch CPUs", "other CPUs"}
 	repeated := len(rows[0].Outcomes) > 1
 	if repeated {
 		header = append(header, "QoS less cpu.idle's", "work less cpu.idle's")
@@ -143,8 +143,8 @@ func printComparison(out io.Writer, lab *colocation.Lab, setup colocation.Setup,
 	var worst loadgen.Total
 	for _, r := range rows {
 		cells := []string{
-			r.Title, interval(&r.QoS, 100, 0), interval(&r.P50, 1e-3, 2), interval(&r.P99, 1e-3, 1), interval(&r.BatchWork, 100, 1),
-			interval(&r.BatchCores, 1, 2), interval(&r.OtherCores, 1, 2), interval(r.QoSOverIdle, 100, 0), interval(r.BatchOverIdle, 100, 1),
+			r.Title, interval(&r.QoS, 100, 0), interval(&r.Late, 100, 2), interval(&r.P50, 1e-3, 2), interval(&r.P99, 1e-3, 1),
+			interval(&r.BatchWork, 100, 1), interval(&r.BatchCores, 1, 2), interval(&r.OtherCores, 1, 2), interval(r.QoSOverIdle, 100, 0), interval(r.BatchOverIdle, 100, 1),
 		}
 		fmt.Fprintln(table, strings.Join(cells[:len(header)], "\t"))
 		for _, o := range r.Outcomes {
