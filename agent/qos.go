@@ -5,15 +5,18 @@ import (
 	"time"
 )
 
-// count adds a second to a service's QoS. Overdue requests are late, so that a stalled service misses.
+// count adds a second to a service's QoS. Requests that are overdue as a window ends are late, so
+// that a stalled service misses.
 func (s *service) count() {
-	second, target := &s.second, s.Target()
+	second, target, elapsed := &s.second, s.Target(), time.Duration(s.second.Seconds*float64(time.Second))
 	bad, total := float64(second.Drops), float64(second.Packets)
 	if target.MaxLoss == 0 {
-		overdue := float64(second.Overdue)
-		bad, total = second.Latency.Above(target.Latency)+overdue, float64(second.Requests)+overdue
+		bad, total = second.Latency.Above(target.Latency), float64(second.Requests)
 	}
-	window := s.judge.Add(target, bad, total, second.LowerBound, time.Duration(second.Seconds*float64(time.Second)))
+	if s.judge.Closes(elapsed) {
+		bad, total = bad+float64(second.Overdue), total+float64(second.Overdue)
+	}
+	window := s.judge.Add(target, bad, total, second.LowerBound, elapsed)
 	s.qos.Windows += uint64(window.Windows)
 	s.qos.Met += uint64(window.Windows - window.Missed)
 }

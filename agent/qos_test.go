@@ -20,6 +20,7 @@ func TestQoSCountsWindowsOfTwoSeconds(t *testing.T) {
 		{}, {}, // left out
 		{onTime: 50, late: 2}, {onTime: 50}, // missed
 		{}, {overdue: 3}, // missed: nothing was answered
+		{onTime: 75, overdue: 1}, {onTime: 74, late: 1}, // met: that is one request
 	} {
 		latency := new(hist.Histogram)
 		latency.AddBucket(hist.Index(time.Millisecond), second.onTime)
@@ -27,7 +28,7 @@ func TestQoSCountsWindowsOfTwoSeconds(t *testing.T) {
 		s.second = monitor.Summary{Seconds: 0.99, Requests: latency.Count(), Latency: latency, Overdue: second.overdue}
 		s.count()
 	}
-	if s.qos != (status.QoS{Windows: 3, Met: 1}) {
+	if s.qos != (status.QoS{Windows: 4, Met: 2}) {
 		t.Errorf("got %+v", s.qos)
 	}
 }

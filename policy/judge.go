@@ -26,12 +26,16 @@ type Judge struct {
 	overloaded bool
 }
 
+// Closes reports whether the next interval will end a window.
+func (j *Judge) Closes(elapsed time.Duration) bool { return j.elapsed+elapsed+elapsed/2 >= QoSWindow }
+
 // Add takes in an interval. If that ends a window which had traffic, it returns that window; otherwise
 // a Verdict of none.
 func (j *Judge) Add(target Target, bad, total float64, overloaded bool, elapsed time.Duration) (closed Verdict) {
 	j.open.Add(Verdict{Bad: bad, Total: total})
 	j.overloaded = j.overloaded || overloaded
-	if j.elapsed += elapsed; j.elapsed+elapsed/2 < QoSWindow {
+	if !j.Closes(elapsed) {
+		j.elapsed += elapsed
 		return closed
 	}
 	if j.open.Total > 0 {
