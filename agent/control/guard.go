@@ -48,7 +48,9 @@ type guarded struct {
 	alarmPause  time.Duration
 	deafFor     time.Duration
 
-	triage triage
+	judge   policy.Judge
+	triage  triage
+	shelter shelter
 }
 
 func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes []Reason) {
@@ -60,31 +62,42 @@ func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes 
 				*share, causes[i] = raised, why
 			}
 		}
+		lower := func(most policy.Share, why Reason) {
+			lowered := service.Clamp(policy.Share{Cores: min(share.Cores, most.Cores), Ways: min(share.Ways, most.Ways)})
+			if lowered != *share {
+				*share, causes[i] = lowered, why
+			}
+		}
 		if service.Stale {
 			raise(service.Max, ReasonStale)
 			continue
 		}
 		bad, total := service.Bad()
 		state.track(service, total, obs.Elapsed)
-		if !obs.Disturbed && state.triage.track(service, bad, total, obs.Elapsed) {
-			g.beginTrial(obs, i)
+		if !obs.Disturbed {
+			g.judge(obs, i, bad, total)
 		}
 		if state.triage.capped {
-			most := state.triage.ceiling(service, state.cpu)
-			if lowered := (policy.Share{Cores: min(share.Cores, most.Cores), Ways: min(share.Ways, most.Ways)}); lowered != *share {
-				*share, causes[i] = lowered, ReasonUnattainable
-			}
+			lower(state.triage.ceiling(service, state.cpu), ReasonUnattainable)
 		}
-		raise(state.triage.floor, ReasonRescue)
+		switch {
+		case state.triage.floor != policy.Share{}:
+			raise(state.triage.floor, ReasonRescue)
+		case state.shelter.arrangement == sheltered:
+			raise(policy.Share{Cores: state.shelter.cores}, ReasonShelter)
+		case state.shelter.arrangement == exposed && !g.needsReservation(obs):
+			lower(policy.Share{Ways: share.Ways}, ReasonFutile)
+		}
 		harmed := harmed(service, bad, total)
 		if state.watchFor > 0 && harmed {
 			state.floor, state.floorFor, state.watchFor = state.beforeShrink, holdAfterUndo, 0
+			state.shelter.endExposure()
 		}
 		if state.floorFor > 0 {
 			raise(state.floor, ReasonUndo)
 		}
 		if g.needsReservation(obs) {
-			raise(policy.Share{Cores: state.leastCores()}, ReasonDemand)
+			raise(policy.Share{Cores: state.leastCores(service)}, ReasonDemand)
 		}
 		if share.Cores < service.Share.Cores || share.Ways < service.Share.Ways {
 			state.beforeShrink, state.watchFor = service.Share, probation
@@ -92,6 +105,21 @@ func (g *guard) review(obs *policy.Observation, next *policy.Allocation, causes 
 				state.watchFor = 0 // late already, so what follows proves nothing about the shrink
 			}
 		}
+	}
+}
+
+// judge takes an interval into the QoS windows by which a service's trials are begun and ended.
+func (g *guard) judge(obs *policy.Observation, i int, bad, total float64) {
+	service, state := &obs.Services[i], &g.services[i]
+	window := state.judge.Add(service.Target, bad, total, service.Overloaded, obs.Elapsed)
+	if !service.Exclusive {
+		state.shelter.track(service, bad, state.cpu, obs.Elapsed)
+		if window.Windows > 0 && state.triage.floor == (policy.Share{}) {
+			state.shelter.judge(service, window)
+		}
+	}
+	if state.triage.track(service, window, obs.Elapsed) {
+		g.beginTrial(obs, i)
 	}
 }
 
@@ -135,7 +163,7 @@ func (s *guarded) track(service *policy.Service, requests float64, elapsed time.
 	s.watchFor -= min(elapsed, s.watchFor)
 	s.floorFor -= min(elapsed, s.floorFor)
 	s.deafFor -= min(elapsed, s.deafFor)
-	s.cpu += min(float64(elapsed)/float64(cpuMemory), 1) * (service.CPU - s.cpu)
+	s.cpu = smooth(s.cpu, service.CPU, elapsed)
 
 	if service.Approximate || service.Overloaded || requests == 0 && service.InFlight == 0 {
 		s.unseenFor += elapsed
@@ -154,15 +182,23 @@ func (s *guarded) track(service *policy.Service, requests float64, elapsed time.
 	}
 }
 
+func smooth(mean, latest float64, elapsed time.Duration) float64 {
+	return mean + min(float64(elapsed)/float64(cpuMemory), 1)*(latest-mean)
+}
+
 // leastCores is the floor that CPU use alone justifies. It is above the use itself, so a service that
 // fills its cores always gains another. Without latency to go by, the margin is wide.
-func (s *guarded) leastCores() int {
+func (s *guarded) leastCores(service *policy.Service) int {
 	const idle = 0.02
 	if s.cpu < idle {
 		return 0
 	}
 	if s.unseenFor >= blindAfter {
-		return int(math.Ceil(s.cpu + math.Sqrt(s.cpu)))
+		use := s.cpu
+		if service.CPU > 0.9*float64(service.Share.Cores) {
+			use = max(use, service.CPU) // no alarm can tell of a surge
+		}
+		return int(math.Ceil(use + math.Sqrt(use)))
 	}
 	return int(math.Ceil(s.cpu * 1.03))
 }

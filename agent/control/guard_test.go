@@ -85,6 +85,11 @@ func TestSilenceWithCPUUseIsNotIdleness(t *testing.T) {
 	r.host.services[0] = policy.Measurement{CPU: 3.5}
 	r.steps(100)
 	r.holds(6, ReasonDemand)
+	for range 3 {
+		r.host.services[0].CPU = float64(r.Held(0).Cores) // a surge fills whatever it has
+		r.steps(1)
+	}
+	r.holds(16, ReasonDemand)
 }
 
 func TestAlarmsGrowABusyServiceButCannotMakeAnIdleOneHoard(t *testing.T) {

@@ -13,12 +13,14 @@ const (
 	ReasonDemand                     // the share was below the CPU that the service needs
 	ReasonRescue                     // it kept missing its target, so it was given everything, and then only what helped
 	ReasonUnattainable               // more would not help it
+	ReasonShelter                    // it missed now and then, and does so less with cores to itself, or that is being tried
+	ReasonFutile                     // cores to itself did not stop its misses
 	ReasonStale                      // the service could not be measured
 	ReasonReleased                   // control failed, so everything went back to the services
 	Reasons                          // how many there are
 )
 
-var reasonNames = [Reasons]string{"start", "policy", "contended", "alarm", "undo", "demand", "rescue", "unattainable", "stale", "released"}
+var reasonNames = [Reasons]string{"start", "policy", "contended", "alarm", "undo", "demand", "rescue", "unattainable", "shelter", "futile", "stale", "released"}
 
 func (r Reason) String() string { return reasonNames[r] }
 

@@ -40,7 +40,6 @@ const (
 // If so, the service gets a floor, which is lowered for as long as that does no harm. If not, it gets a
 // ceiling, so that batch is not starved for nothing.
 type triage struct {
-	judge  policy.Judge
 	recent [recentWindows]policy.Verdict
 	phase  phase
 
@@ -58,8 +57,8 @@ type triage struct {
 	proof            Trial // that the target is unattainable; zero unless it is
 }
 
-// track takes in an interval, and reports whether the service is due a trial.
-func (t *triage) track(service *policy.Service, bad, total float64, elapsed time.Duration) (due bool) {
+// track takes in an interval and the window that it ended, if any, and reports whether the service is due a trial.
+func (t *triage) track(service *policy.Service, window policy.Verdict, elapsed time.Duration) (due bool) {
 	t.rested += elapsed
 	if t.phase == trying {
 		t.intervals++
@@ -70,10 +69,9 @@ func (t *triage) track(service *policy.Service, bad, total float64, elapsed time
 			t.conclude(service)
 		}
 	}
-	window := t.judge.Add(service.Target, bad, total, service.Overloaded, elapsed)
 	if window.Windows == 0 {
 		if t.silent += elapsed; t.silent > patience {
-			*t = triage{judge: t.judge, rest: t.rest, rested: t.rested} // nothing that was found applies without traffic
+			*t = triage{rest: t.rest, rested: t.rested} // nothing that was found applies without traffic
 		}
 		return false
 	}
