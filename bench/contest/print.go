@@ -15,14 +15,17 @@ import (
 func Print(out io.Writer, all Field) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	field := all.Reachable()
-	fmt.Fprintf(w, "Simulated. The oracle reaches 99%% QoS in %d of %d scenarios; the tables are of those.\n", len(field), len(all))
+	fmt.Fprintf(w, "Simulated. The oracle reaches 99%% QoS in %d of %d scenarios; the tables are of those, unless they say otherwise.\n", len(field), len(all))
 	if len(field) > 0 {
 		printContenders(w, field)
 		printParts(w, field)
 		printRules(w, field)
 		printBehaviour(w, field)
-		printPapers(w, all)
 	}
+	printPapers(w, all.Where(func(o Outcome) bool { return o.Kind == KindBuiltin }))
+	beyond := all.Where(func(o Outcome) bool { return !o.Scores[sim.OracleName].Met() })
+	printMeans(w, "out of reach, shared", beyond.Where(func(o Outcome) bool { return !o.Exclusive }), DQN, Unguarded, "idle")
+	printMeans(w, "out of reach, exclusive", beyond.Where(func(o Outcome) bool { return o.Exclusive }), DQN, Unguarded, "idle")
 	return w.Flush()
 }
 
@@ -92,11 +95,17 @@ func printBehaviour(w io.Writer, f Field) {
 	enough := f.Where(func(o Outcome) bool { return !o.Exclusive && o.Scores["idle"].Met() })
 	printBehindIdle(w, "with the idle class", enough.Where(func(o Outcome) bool { return o.IdleClass }))
 	printBehindIdle(w, "with only a low weight", enough.Where(func(o Outcome) bool { return !o.IdleClass }))
-	if missing := f.Where(func(o Outcome) bool { return !o.Scores["idle"].Met() }); len(missing) > 0 {
-		fmt.Fprintf(w, "\nwhere idle misses (%d)\tQoS\tbatch\n", len(missing))
-		for _, name := range []string{sim.OracleName, DQN, Unguarded, GuardAlone, "buffer", "idle", IdleCPUSet} {
-			fmt.Fprintf(w, "%s\t%.2f%%\t%.3f\n", name, 100*(1-missing.Mean(name).Missed), missing.Mean(name).Batch)
-		}
+	missing := f.Where(func(o Outcome) bool { return !o.Scores["idle"].Met() })
+	printMeans(w, "where idle misses", missing, sim.OracleName, DQN, Unguarded, GuardAlone, "buffer", "idle", IdleCPUSet)
+}
+
+func printMeans(w io.Writer, label string, f Field, contenders ...string) {
+	if len(f) == 0 {
+		return
+	}
+	fmt.Fprintf(w, "\n%s (%d)\tQoS\tbatch\n", label, len(f))
+	for _, name := range contenders {
+		fmt.Fprintf(w, "%s\t%.2f%%\t%.3f\n", name, 100*(1-f.Mean(name).Missed), f.Mean(name).Batch)
 	}
 }
 
@@ -114,8 +123,11 @@ func printBehindIdle(w io.Writer, label string, f Field) {
 }
 
 func printPapers(w io.Writer, f Field) {
+	if len(f) == 0 {
+		return
+	}
 	fmt.Fprintln(w, "\nscenario\tpolicy\tQoS\tlate or lost\tcores\tways\tbatch")
-	for _, o := range f.Where(func(o Outcome) bool { return o.Kind == KindBuiltin }) {
+	for _, o := range f {
 		for _, name := range []string{sim.StaticName, sim.OracleName, DQN} {
 			s := o.Scores[name]
 			fmt.Fprintf(w, "%s\t%s\t%.2f%%\t%.4f%%\t%.2f\t%.2f\t%.3f\n", o.Name, name, 100*(1-s.Missed), 100*s.Late, s.Cores, s.Ways, s.Batch)

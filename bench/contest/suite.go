@@ -31,21 +31,32 @@ type Entry struct {
 	Trace    uint32 // a checksum, since the name of a scenario does not tell which trace it follows
 }
 
-var draws = []struct {
+type lot struct {
 	family scenario.Family
 	count  int
-}{{scenario.Ordinary, 115}, {scenario.Bimodal, 30}, {scenario.Spiky, 30}, {scenario.Crowded, 18}}
+}
+
+// seed is that of the next scenario of a suite.
+func seed(draw uint32, suite []Entry) uint64 { return uint64(draw)<<16 + uint64(len(suite)) }
+
+func random(draw uint32, lots ...lot) (suite []Entry) {
+	for _, l := range lots {
+		for range l.count {
+			suite = append(suite, Entry{Kind: string(l.family), Scenario: scenario.Random(l.family, seed(draw, suite), leastCPUs, runLength)})
+		}
+	}
+	return suite
+}
+
+// HardSuite returns 100 scenarios of two kinds that real hosts have and Suite has few of.
+func HardSuite(draw uint32) []Entry {
+	return random(draw, lot{scenario.Contested, 60}, lot{scenario.Stalling, 40})
+}
 
 // Suite returns 200 scenarios, and more for each trace. Draw 0 is the published benchmark; tune against
 // any other, so that it stays unseen.
 func Suite(draw uint32, traces []scenario.Trace) ([]Entry, error) {
-	var suite []Entry
-	seed := func() uint64 { return uint64(draw)<<16 + uint64(len(suite)) }
-	for _, d := range draws {
-		for range d.count {
-			suite = append(suite, Entry{Kind: string(d.family), Scenario: scenario.Random(d.family, seed(), leastCPUs, runLength)})
-		}
-	}
+	suite := random(draw, lot{scenario.Ordinary, 115}, lot{scenario.Bimodal, 30}, lot{scenario.Spiky, 30}, lot{scenario.Crowded, 18})
 	for _, name := range scenario.Builtin() {
 		s, err := scenario.Open(name)
 		if err != nil {
@@ -56,7 +67,7 @@ func Suite(draw uint32, traces []scenario.Trace) ([]Entry, error) {
 	for i, trace := range traces {
 		checksum := crc32.ChecksumIEEE(fmt.Append(nil, trace))
 		for part := range plantsPerTrace {
-			s := scenario.Random(scenario.Ordinary, seed(), leastCPUs, runLength)
+			s := scenario.Random(scenario.Ordinary, seed(draw, suite), leastCPUs, runLength)
 			s.Name = fmt.Sprintf("trace-%d-part-%d", i+1, part+1)
 			s.Follow(trace.Part(max(trace.Duration()-runLength, 0)*time.Duration(part)/(plantsPerTrace-1), runLength))
 			suite = append(suite, Entry{KindTrace, s, checksum})

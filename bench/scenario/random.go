@@ -15,12 +15,16 @@ import (
 // Family is a kind of random scenario.
 type Family string
 
-// The default model is trained on Ordinary alone. The others test how it copes with what it never saw.
+// The default model is trained on variations of Ordinary alone. The others test how it copes with what it never saw.
 const (
 	Ordinary Family = "ordinary"
 	Bimodal  Family = "bimodal" // a few requests cost many times the rest
 	Spiky    Family = "spiky"   // the load has the Spikes shape
 	Crowded  Family = "crowded" // two or three services share the host
+	// Contested is a shared service for which the idle class is often not enough. Training has such lessons too.
+	Contested Family = "contested"
+	// Stalling hosts stand still about every 15 s, for long enough to miss a window whatever is allocated.
+	Stalling Family = "stalling"
 )
 
 // draw is a random source with the distributions that scenarios are made from.
@@ -61,7 +65,26 @@ func Random(family Family, seed uint64, leastCPUs int, duration time.Duration) *
 		s.Host.StealEvery = max(s.Host.StealEvery, 100*s.Host.StealFor)
 	}
 	s.Host.Wakeup = min(d.span(time.Microsecond, 100*time.Microsecond), s.Services[0].Work.CPU/2)
+	switch family {
+	case Contested:
+		s.Services[0].Isolation, s.Host.WeightOnly = config.Shared, false
+		s.Tighten(d.Rand)
+	case Stalling:
+		s.Host.StealFor = 20*time.Millisecond + s.Services[0].SLO.Latency
+		s.Host.StealEvery = max(15*time.Second, 30*s.Host.StealFor)
+	}
 	return s
+}
+
+// Tighten takes up to half of the room out of the first service's target, and at times makes batch slow to yield.
+func (s *Scenario) Tighten(rng *rand.Rand) {
+	service := &s.Services[0]
+	room := service.SLO.Latency - service.Work.Delay
+	service.SLO.Latency -= time.Duration(float64(room) * rng.Float64() / 2)
+	// On real hosts, batch that forks and faults keeps waking threads waiting for milliseconds.
+	if rng.IntN(3) == 0 {
+		s.Batch.Holdoff = times(room, rng.Float64())
+	}
 }
 
 func (d draw) host(leastCPUs int) Host {

@@ -48,7 +48,7 @@ func TestMistakesNameTheirKey(t *testing.T) {
 func TestRandomScenariosAreValidAndStayWithinTheirLoad(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		seed := rapid.Uint64().Draw(t, "seed")
-		s := Random(rapid.SampledFrom([]Family{Ordinary, Bimodal, Spiky, Crowded}).Draw(t, "family"), seed, 4, time.Minute)
+		s := Random(rapid.SampledFrom([]Family{Ordinary, Bimodal, Spiky, Crowded, Contested, Stalling}).Draw(t, "family"), seed, 4, time.Minute)
 		if err := s.check(); err != nil || s.Host.CPUs() < 4 {
 			t.Fatalf("%d CPUs: %v", s.Host.CPUs(), err)
 		}

@@ -130,7 +130,7 @@ func TestOracleMeetsTheTargetAndBeatsStatic(t *testing.T) {
 }
 
 func TestAnyScenarioRunsTheSameTwiceUnderAnyPolicy(t *testing.T) {
-	families := []scenario.Family{scenario.Ordinary, scenario.Bimodal, scenario.Spiky, scenario.Crowded}
+	families := []scenario.Family{scenario.Ordinary, scenario.Bimodal, scenario.Spiky, scenario.Crowded, scenario.Contested, scenario.Stalling}
 	rapid.Check(t, func(rt *rapid.T) {
 		seed := rapid.Uint64().Draw(rt, "seed")
 		s := scenario.Random(rapid.SampledFrom(families).Draw(rt, "family"), seed, 2, 3*time.Second)

@@ -19,6 +19,7 @@ func policyCommand() *cobra.Command {
 	var modelPath, earlier, save string
 	var tracePaths []string
 	var draw uint32
+	var hard bool
 	command := &cobra.Command{
 		Use:   "policy",
 		Short: "Compare every policy over 200 simulated hosts",
@@ -35,7 +36,9 @@ func policyCommand() *cobra.Command {
 					return err
 				}
 			}
-			if options.Suite, err = contest.Suite(draw, traces); err != nil {
+			if hard {
+				options.Suite = contest.HardSuite(draw)
+			} else if options.Suite, err = contest.Suite(draw, traces); err != nil {
 				return err
 			}
 			if options.Model, err = dqn.Load(modelPath); err != nil {
@@ -80,5 +83,7 @@ func policyCommand() *cobra.Command {
 	flags.BoolVar(&options.Sweep, "sweep", false, "also run each rule with its thresholds swept, on the first seed")
 	flags.StringVar(&save, "save", "", "write every score to a new JSON Lines `file`")
 	flags.StringVar(&earlier, "baselines", "", "take the baselines' scores from a `file` that this version saved")
+	flags.BoolVar(&hard, "hard", false, "run 100 other scenarios, in which the idle class is often not enough or the host stalls")
+	command.MarkFlagsMutuallyExclusive("hard", "trace")
 	return command
 }
