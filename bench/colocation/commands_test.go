@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -102,12 +103,15 @@ func (m machine) testSurge(t *testing.T) {
 }
 
 // signalling signals the whole process group, as a terminal does.
-func signalling(signal syscall.Signal) func(*exec.Cmd, io.Closer) {
-	return func(command *exec.Cmd, _ io.Closer) { _ = syscall.Kill(-command.Process.Pid, signal) }
+func signalling(sent syscall.Signal) func(*exec.Cmd, io.Closer) {
+	return func(command *exec.Cmd, _ io.Closer) { _ = syscall.Kill(-command.Process.Pid, sent) }
 }
 
 func (m machine) endingDemo(end func(command *exec.Cmd, output io.Closer)) func(*testing.T) {
 	return func(t *testing.T) {
+		if signal.Ignored(syscall.SIGHUP) {
+			t.Skip("under nohup, the demo rightly outlives its terminal")
+		}
 		command, complaints := m.command(t, "demo", "--cpus", "2", "--for", "1h")
 		command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 		output, err := command.StdoutPipe()

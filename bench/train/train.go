@@ -182,21 +182,35 @@ func (t *trainer) playAndLearn(ctx context.Context, filled int) (Progress, error
 // lesson draws a random host. Most shared services need nothing but the idle class, and so teach little:
 // there are fewer of them than in the family, and their targets are tighter.
 func lesson(rng *rand.Rand) *scenario.Scenario {
-	s := scenario.Random(scenario.Ordinary, rng.Uint64()|trainingSeeds, 2, longestEpisode)
+	draw := func() *scenario.Scenario {
+		return scenario.Random(scenario.Ordinary, rng.Uint64()|trainingSeeds, 2, longestEpisode)
+	}
+	s := draw()
+	// Services that can be given only ways are so rare in the family that the network would hardly meet one.
+	for waysOnly := rng.IntN(12) == 0; waysOnly && slices.Contains(s.Services[0].Resources, config.Cores); {
+		s = draw()
+	}
 	service := &s.Services[0]
 	switch {
+	case service.Exclusive() && service.SLO.MaxLoss == 0 && rng.IntN(5) == 0:
+		answerEarly(service, rng)
 	case service.Exclusive():
 	case rng.IntN(3) == 0:
 		service.Isolation = config.Exclusive
 	default:
-		room := service.SLO.Latency - service.Work.Delay
-		service.SLO.Latency -= time.Duration(float64(room) * rng.Float64() / 2)
-		// On real hosts, batch that forks and faults keeps waking threads waiting for milliseconds.
-		if rng.IntN(3) == 0 {
-			s.Batch.Holdoff = time.Duration(float64(room) * rng.Float64())
-		}
+		s.Tighten(rng)
 	}
 	return s
+}
+
+// answerEarly has a service do most of its work after replying, with a target to match. Any wait for a CPU
+// then makes a request late, so it needs far more cores than it uses.
+func answerEarly(service *scenario.Service, rng *rand.Rand) {
+	work := &service.Work
+	total := work.CPU + work.After
+	before := time.Duration(float64(total) * (0.1 + 0.4*rng.Float64()))
+	room := float64(service.SLO.Latency-work.Delay) / float64(work.CPU) * (0.7 + 0.3*rng.Float64())
+	service.SLO.Latency, work.CPU, work.After = work.Delay+time.Duration(room*float64(before)), before, total-before
 }
 
 // play runs one episode with the guard off, so that the network learns to do without it.

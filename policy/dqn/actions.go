@@ -52,9 +52,9 @@ type options [len(actions)]policy.Share
 func (o *options) list(h *history, obs *policy.Observation, service *policy.Service) learner.Mask {
 	unit, held := max(obs.Threads, 1), obs.WholeCores(service.Share.Cores)
 	demand := h.demand(&h.fast)
-	mayShrink := h.sinceGrowth >= restAfterGrowth && h.age%shrinkPeriod < obs.Elapsed
+	mayShrink := !h.stall.ongoing && h.sinceGrowth >= restAfterGrowth && h.age%shrinkPeriod < obs.Elapsed
 	// A shared service has all its CPUs already, so batch loses nothing until latency is near the target.
-	mayGrow := service.Exclusive || h.nearTarget(service)
+	mayGrow := !h.stall.ongoing && (service.Exclusive || h.nearTarget(service))
 	var open learner.Mask
 	for i, a := range actions {
 		share := service.Share
@@ -78,23 +78,6 @@ func (o *options) list(h *history, obs *policy.Observation, service *policy.Serv
 		if !slices.Contains(o[:i], share) && due && !starves {
 			open |= 1 << i
 		}
-	}
-	return open
-}
-
-// frugal narrows a shared service's actions, so that it costs batch no more than the idle class does unless
-// it has to. Training goes without it, so that the network has seen both sides of these lines.
-func (h *history) frugal(open learner.Mask, obs *policy.Observation, service *policy.Service) learner.Mask {
-	atEase := h.fast.perRequest(sumOver+halfMark) < service.Target.Budget() && h.recentLate < h.breakingPoint(service)/4 && h.unseen < 0.1
-	// A service that needs batch's last CPU too meets batch whatever is reserved, and reserving crowds all of batch there.
-	outgrown := obs.IdleClass && service.Max.Cores == obs.Cores-1 && h.demand(&h.fast) > float64(service.Max.Cores)-0.2
-	switch {
-	case (outgrown || atEase && obs.IdleClass && service.Target.MaxLoss == 0) && open&shrinksCores != 0:
-		return open & shrinksCores
-	case !h.inDanger(service):
-		return open & (shrinks | 1<<hold)
-	case outgrown:
-		return open &^ growsCores
 	}
 	return open
 }

@@ -1,6 +1,10 @@
 package dqn
 
-import "math"
+import (
+	"math"
+
+	"tailor/policy"
+)
 
 // Caution is how many times the price of a missed window is doubled. The network is trained over this
 // whole range, and is told where in it to be.
@@ -22,3 +26,11 @@ func caution(hostCPUs int, demand, debt float64) float64 {
 
 // usualMargin is about how many spare CPUs a service needs.
 func usualMargin(demand float64) float64 { return demand/4 + 2*spread(demand) }
+
+// foreboding is the debt for misses that have not happened yet. A window that is being missed counts at
+// once, and for more. A confined service's tail counts as it comes close to the target.
+func (h *history) foreboding(service *policy.Service) float64 {
+	missing := h.recentLate / h.breakingPoint(service)
+	closeness := min(h.slow.perRequest(sumOver+closeMark)/service.Target.Budget(), 1)
+	return min(missing*missing, 2) + flag(service.Exclusive)*closeness/2
+}

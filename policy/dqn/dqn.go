@@ -111,8 +111,8 @@ func (p *Policy) Decide(obs *policy.Observation, next *policy.Allocation) {
 		}
 		seat.add(obs, service)
 		open := p.options.list(&seat.history, obs, service)
-		if training := p.Study != nil && p.Study.Outlook != nil; !training && !service.Exclusive {
-			open = seat.frugal(open, obs, service)
+		if training := p.Study != nil && p.Study.Outlook != nil; !training {
+			open = seat.restrain(open, obs, service)
 		}
 		chosen := hold
 		if p.Study != nil {

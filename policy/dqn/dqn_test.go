@@ -101,8 +101,10 @@ func TestNoNetworkCanTakeFromBatchUntilASharedServiceIsInDanger(t *testing.T) {
 		t.Fatalf("it took %+v", got)
 	}
 	serve(obs, 300, 11*time.Millisecond)
-	if step(p, obs, next); obs.Services[0].Share.Cores != 1 {
-		t.Fatal("it could not grow while it was late")
+	for i, want := range []int{0, 0, 0, 1} { // at first this could be a stall
+		if step(p, obs, next); obs.Services[0].Share.Cores != want {
+			t.Fatalf("after %d late intervals it has %+v", i+1, obs.Services[0].Share)
+		}
 	}
 }
 
@@ -130,6 +132,34 @@ func TestASharedServiceThatNeedsEveryCPUReservesNone(t *testing.T) {
 		if got := obs.Services[0].Share.Cores; got != want {
 			t.Errorf("using %g CPUs of 2 it has %d, want %d", obs.Services[0].CPU, got, want)
 		}
+	}
+}
+
+func TestAfterALossWaysAreGivenBackSlowly(t *testing.T) {
+	for drops, want := range map[uint64]int{0: 0, 50: 8} {
+		p, obs, next := &Policy{Network: eager(hold)}, oneService(8, true, policy.Share{Cores: 8, Ways: 10}), new(policy.Allocation)
+		service := &obs.Services[0]
+		obs.Ways, service.Max.Ways, service.Target = 12, 11, policy.Target{MaxLoss: 1e-4}
+		service.Measurement = policy.Measurement{Packets: 1000, Drops: drops}
+		for i := range 1000 {
+			if step(p, obs, next); i == 30 {
+				service.Drops, p.Network = 0, eager(slices.IndexFunc(actions[:], func(a action) bool { return a.name == "ways-1" }))
+			}
+		}
+		if service.Share.Ways != want {
+			t.Errorf("100 s after losing %d packets in 1,000 it has %d ways, want %d", drops, service.Share.Ways, want)
+		}
+	}
+}
+
+func TestNoNetworkCanLeaveAnOverloadedServiceConfined(t *testing.T) {
+	p, obs, next := &Policy{Network: eager(hold)}, oneService(8, true, policy.Share{Cores: 2}), new(policy.Allocation)
+	for range 30 {
+		serve(obs, 350, 50*time.Millisecond)
+		step(p, obs, next)
+	}
+	if got := obs.Services[0].Share.Cores; got != 4 {
+		t.Fatalf("%d cores for a demand of 3.5", got)
 	}
 }
 

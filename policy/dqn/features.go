@@ -81,6 +81,10 @@ func (h *history) describeLoad(s *state, obs *policy.Observation, service *polic
 	s.put("utilisation_now", 2*now/usable-1)
 	s.put("utilisation_fast", 3*fast/usable-1.5)
 	s.put("utilisation_slow", 3*slow/usable-1.5)
+	// A service with a fixed pool of workers is full at a whole number of CPUs, however many it may use.
+	workers := max(math.Ceil(0.95*h.busiest), 1)
+	s.put("utilisation_of_workers_fast", max(8*fast/workers-6, -2))
+	s.put("utilisation_of_workers_slow", max(8*slow/workers-6, -2))
 	s.put("margin_now", margin(held, now))
 	s.put("margin_fast", margin(held, fast))
 	s.put("margin_slow", margin(held, slow))

@@ -35,6 +35,7 @@ type history struct {
 	unseen                   float64 // the share of recent time without trustworthy latency
 
 	peak       float64 // of the demand, fading
+	busiest    float64 // the most CPUs that it has used, fading
 	volatility float64 // how far the fast demand strays from the slow
 	cost, cpi  extremes
 	curve      curve
@@ -42,10 +43,11 @@ type history struct {
 	// be if requests came one by one.
 	jitter, evenJitter float64
 
-	judge   policy.Judge
-	verdict policy.Verdict // of the window that the last interval ended, if it ended one
-	debt    float64        // windows missed lately
-	caution float64
+	stall               stall
+	judge, lenientJudge policy.Judge
+	verdict             policy.Verdict // of the window that the last interval ended, if it ended one
+	debt                float64        // windows missed lately, other than by stalls
+	caution             float64
 
 	recentLate float64 // late requests in about one window
 	pain       float64 // what the last interval's lateness cost, in missed windows
@@ -53,9 +55,9 @@ type history struct {
 	pains, painMargin, painWays float64
 	mostCores, mostWays         float64 // held lately
 
-	share                    policy.Share
-	age                      time.Duration
-	sinceChange, sinceGrowth time.Duration
+	share                                 policy.Share
+	age                                   time.Duration
+	sinceChange, sinceGrowth, sinceShrink time.Duration
 }
 
 // extremes are the best and worst that a cost has been lately. They tell how much interference there
@@ -76,18 +78,25 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 	weight := func(memory time.Duration) float64 { return float64(obs.Elapsed) / float64(memory+obs.Elapsed) }
 	h.noteShare(service.Share, obs.Elapsed)
 
-	before := h.now[sumArrivals]
+	var interval pool
 	bad, total := service.Bad()
-	h.now.read(service, bad, total, obs.Elapsed, h.inFlight)
+	interval.read(service, bad, total, obs.Elapsed, h.inFlight)
+	stalled := h.stall.add(h, &interval, obs, service)
+	h.inFlight, h.verdict = service.InFlight, h.judge.Add(service.Target, bad, total, service.Overloaded, obs.Elapsed)
+	owed := h.lenientJudge.Add(service.Target, bad*flag(!stalled), total, service.Overloaded, obs.Elapsed)
+	h.debt += float64(owed.Missed) - weight(debtMemory)*h.debt
+	if stalled {
+		h.pain, h.curve.novel = 0, false // both are rewarded once
+		return
+	}
+	before := h.now[sumArrivals]
+	h.now = interval
 	h.noteJitter(before, weight(lessonMemory/2))
-	h.verdict = h.judge.Add(service.Target, bad, total, service.Overloaded, obs.Elapsed)
-	h.debt += float64(h.verdict.Missed) - weight(debtMemory)*h.debt
 	rate := h.slow.perSecond(sumArrivals)
 	h.fast.add(&h.now, fastSpan, rate)
 	h.slow.add(&h.now, slowSpan, rate)
 	h.settled.add(&h.now, settledSpan, rate)
 
-	h.inFlight = service.InFlight
 	h.parked = min(float64(service.Overdue), h.parked+weight(parkedMemory)*(float64(service.Overdue)-h.parked))
 	h.overdue, h.backlog = float64(service.Overdue)-h.parked, max(float64(service.InFlight)-h.parked, 0)
 	h.unseen -= weight(policy.QoSWindow) * h.unseen
@@ -97,6 +106,7 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 
 	fast, slow := h.demand(&h.fast), h.demand(&h.slow)
 	h.peak = max(fast, h.peak+weight(peakMemory)*(fast-h.peak))
+	h.busiest = max(h.fast.perSecond(sumCPU), h.busiest*(1-weight(rangeMemory)))
 	h.volatility += weight(lessonMemory/2) * (min(math.Abs(fast-slow)/spread(slow), 2) - h.volatility)
 	if h.slow[sumFinished] >= slowSpan.requests/2 {
 		h.cost.add(h.slow.perRequest(sumCPU), weight(rangeMemory))
@@ -105,9 +115,7 @@ func (h *history) add(obs *policy.Observation, service *policy.Service) {
 
 	h.curve.add(service.Share.Ways, h.effort(), h.age)
 	h.notePain(service, weight(recentMemory))
-	// A window that is being missed counts at once, and for more.
-	missing := h.recentLate / h.breakingPoint(service)
-	h.caution = caution(obs.Cores, slow, h.debt+min(missing*missing, 2))
+	h.caution = caution(obs.Cores, slow, h.debt+h.foreboding(service))
 	kept, cores := 1-weight(lessonMemory), float64(obs.WholeCores(service.Share.Cores))
 	felt := min(h.pain, 1) + 1e-12
 	h.pains = h.pains*kept + felt
@@ -125,12 +133,16 @@ func (h *history) noteShare(share policy.Share, elapsed time.Duration) {
 	if share.Cores > h.share.Cores || share.Ways > h.share.Ways {
 		h.sinceGrowth = 0
 	}
+	if share.Cores < h.share.Cores || share.Ways < h.share.Ways {
+		h.sinceShrink = 0
+	}
 	if share != h.share {
 		h.share, h.sinceChange, h.settled = share, 0, pool{}
 	}
 	h.age += elapsed
 	h.sinceChange += elapsed
 	h.sinceGrowth += elapsed
+	h.sinceShrink += elapsed
 }
 
 // noteJitter bounds each term, so that a step in the load is not taken for bursts.

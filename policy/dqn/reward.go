@@ -66,6 +66,15 @@ func (h *history) reward(obs *policy.Observation, service *policy.Service, withh
 	if h.curve.novel {
 		withheld -= noveltyBonus
 	}
+	return h.weigh(withheld, danger)
+}
+
+// potential is about what the future is worth if the present costs last. Great danger does not last.
+func (h *history) potential(withheld, danger float64) float64 {
+	return h.weigh(withheld, 0.7*min(danger, 1)) / (1 - discount)
+}
+
+func (h *history) weigh(withheld, danger float64) float64 {
 	// Only the ratio of the two matters. Splitting it keeps the values of all episodes of one size.
 	balance := math.Exp2(h.caution / 2)
 	return -withheld/balance - danger*balance

@@ -53,7 +53,12 @@ func (p *Policy) study(i int, obs *policy.Observation, open learner.Mask) int {
 		s.Account(withheld, seat.verdict)
 	}
 	p.best(seat, obs, service, open)
-	return s.step(&seat.trail, p.state.values, p.q[:], seat.reward(obs, service, withheld, danger), open, explorable)
+	// Shaping by a potential (Ng et al., 1999) leaves the best policy as it was. The network then learns how an
+	// action changes the costs, which is small beside how they differ between hosts.
+	reward, potential := seat.reward(obs, service, withheld, danger), seat.potential(withheld, danger)
+	reward += discount*potential - seat.trail.potential
+	seat.trail.potential = potential
+	return s.step(&seat.trail, p.state.values, p.q[:], reward, open, explorable)
 }
 
 // harmless returns the actions that can be tried on a real service.
@@ -71,6 +76,7 @@ func (h *history) harmless(service *policy.Service) learner.Mask {
 type trail struct {
 	pending      [lookahead]decision
 	first, count int
+	potential    float64 // of the latest state
 }
 
 type decision struct {
@@ -128,6 +134,7 @@ var (
 	shrinks      = actionsThat(action.shrinks)
 	growsCores   = actionsThat(func(a action) bool { return a.cores > 0 })
 	shrinksCores = actionsThat(func(a action) bool { return a.cores < 0 })
+	shrinksWays  = actionsThat(func(a action) bool { return a.ways < 0 })
 	shortSteps   = actionsThat(func(a action) bool { return math.Abs(a.cores+a.ways) <= oneUnit })
 )
 
