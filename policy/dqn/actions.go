@@ -52,9 +52,6 @@ type options [len(actions)]policy.Share
 func (o *options) list(h *history, obs *policy.Observation, service *policy.Service) learner.Mask {
 	unit, held := max(obs.Threads, 1), obs.WholeCores(service.Share.Cores)
 	demand := h.demand(&h.fast)
-	mayShrink := !h.stall.ongoing && h.sinceGrowth >= restAfterGrowth && h.age%shrinkPeriod < obs.Elapsed
-	// A shared service has all its CPUs already, so batch loses nothing until latency is near the target.
-	mayGrow := !h.stall.ongoing && (service.Exclusive || h.nearTarget(service))
 	var open learner.Mask
 	for i, a := range actions {
 		share := service.Share
@@ -73,13 +70,28 @@ func (o *options) list(h *history, obs *policy.Observation, service *policy.Serv
 			share.Cores = o[hold].Cores
 		}
 		o[i] = share
-		due := i == hold || a.shrinks() && mayShrink || !a.shrinks() && mayGrow
 		starves := service.Exclusive && a.cores < 0 && float64(obs.WholeCores(share.Cores)) < demand
-		if !slices.Contains(o[:i], share) && due && !starves {
+		if !slices.Contains(o[:i], share) && !starves {
 			open |= 1 << i
 		}
 	}
-	return open
+	return open & h.due(obs, service)
+}
+
+// due returns the actions that it is time for.
+func (h *history) due(obs *policy.Observation, service *policy.Service) learner.Mask {
+	due := learner.Mask(1 << hold)
+	if h.stall.ongoing {
+		return due
+	}
+	if h.sinceGrowth >= restAfterGrowth && h.age%shrinkPeriod < obs.Elapsed {
+		due |= shrinks
+	}
+	// A shared service has all its CPUs already, so batch loses nothing until latency is near the target.
+	if service.Exclusive || h.nearTarget(service) {
+		due |= ^shrinks
+	}
+	return due
 }
 
 func steps(size float64) int { return max(int(math.Round(size)), 1) }
