@@ -12,7 +12,7 @@ const (
 	// At most stalledShare of the time is put down to stalls, and none begins until less than
 	// stallArrears of that is outstanding.
 	stalledShare, stallArrears = 0.15, 200 * time.Millisecond
-	// What follows a shrink within shrinkBlame, besides that time, is put down to the shrink.
+	// Lateness is put down to a shrink if the requests arrived within shrinkBlame of it.
 	shrinkBlame = 500 * time.Millisecond
 )
 
