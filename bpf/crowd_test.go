@@ -35,7 +35,8 @@ const crowdPort = 80
 func newCrowd(t testing.TB, group *cgroupfs.Scratch) crowd {
 	enterOwnNetwork(t)
 	check(os.WriteFile("/proc/sys/net/core/somaxconn", []byte("65535"), 0))
-	check(os.WriteFile("/proc/sys/net/ipv4/tcp_max_tw_buckets", []byte("0"), 0))
+	// A closed client that the kernel forgot would answer a repeated ACK by resetting its connection.
+	check(os.WriteFile("/proc/sys/net/ipv4/tcp_max_tw_buckets", []byte("65535"), 0))
 	listener := int(socketIn(t, group, unix.AF_INET, unix.SOCK_STREAM).Fd())
 	check(unix.Bind(listener, &unix.SockaddrInet4{Port: crowdPort}))
 	check(unix.Listen(listener, 65535))
@@ -45,7 +46,7 @@ func newCrowd(t testing.TB, group *cgroupfs.Scratch) crowd {
 func (c crowd) arrive(connections int) {
 	for i := range connections {
 		client := must(unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0))
-		// An address for each, since a closed client's port is free again at once.
+		// An address for each, since there are more clients than ports.
 		address := &unix.SockaddrInet4{Addr: [4]byte{127, 1, byte(i >> 8), byte(i)}, Port: crowdPort}
 		for unix.Connect(client, address) == unix.EINTR {
 			continue
