@@ -181,7 +181,8 @@ func (p *Probe) detach() (err error) {
 		atomic.StoreUint32(&p.shards[i].Settings.Id, 0)
 	}
 	for _, attached := range p.links {
-		err = errors.Join(err, attached.Close())
+		// Closing is not enough while a child that has yet to exec holds a copy of the descriptor.
+		err = errors.Join(err, attached.Detach(), attached.Close())
 	}
 	p.sockets.probes[p.id%MaxProbes] = nil
 	return err
