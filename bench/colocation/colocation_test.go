@@ -53,7 +53,7 @@ func TestIntervalsFollowStudentAndDifferencesArePaired(t *testing.T) {
 func TestADisturbedCalibrationIsMadeAgain(t *testing.T) {
 	quiet, stalled := []loadgen.Micros{4, 90, 3, 5, 4}, []loadgen.Micros{18, 4, 40, 20, 5}
 	for want, runs := range map[loadgen.Micros][][]loadgen.Micros{
-		4: {quiet}, 5: {stalled, {5, 5, 6}}, 12: {stalled, {12, 12, 30}, stalled},
+		4: {quiet}, 3: {nil, {3}}, 5: {stalled, {5, 5, 6}}, 12: {stalled, {12, 12, 30}, stalled},
 	} {
 		got, err := typicalP99(func() (seconds []loadgen.Micros, _ error) {
 			seconds, runs = runs[0], runs[1:]
@@ -62,6 +62,9 @@ func TestADisturbedCalibrationIsMadeAgain(t *testing.T) {
 		if got != want || err != nil || len(runs) > 0 {
 			t.Errorf("got %v, %v with %d runs left, want %v", got, err, len(runs), want)
 		}
+	}
+	if got, err := typicalP99(func() ([]loadgen.Micros, error) { return nil, nil }); err == nil {
+		t.Errorf("a server that never keeps up has a p99 of %v", got)
 	}
 }
 

@@ -54,10 +54,7 @@ func TestCommands(t *testing.T) {
 		"demo without a terminal": m.endingDemo(signalling(syscall.SIGHUP)),
 		"demo without a reader":   m.endingDemo(func(_ *exec.Cmd, output io.Closer) { output.Close() }),
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			test(t)
-		})
+		t.Run(name, test) // one at a time, since each calibrates on the whole machine
 	}
 }
 

@@ -119,14 +119,21 @@ func typicalP99(run func() (seconds []loadgen.Micros, err error)) (loadgen.Micro
 		if err != nil {
 			return 0, err
 		}
+		if len(seconds) == 0 {
+			continue
+		}
 		slices.Sort(seconds)
 		if typical, best = min(typical, seconds[len(seconds)/2]), min(best, seconds[0]); typical <= disturbed*best {
 			break
 		}
 	}
+	if math.IsInf(float64(typical), 1) {
+		return 0, errors.New("calibrate the server: it falls far behind its peak load, even alone: is the machine busy?")
+	}
 	return typical, nil
 }
 
+// p99OfEachSecond leaves out the seconds in which the server fell far behind.
 func (l *Lab) p99OfEachSecond(ctx context.Context, server rig.Server, rate float64) (seconds []loadgen.Micros, err error) {
 	_, err = l.load(ctx, server, loadgen.Config{
 		Schedule: loadgen.Schedule{loadgen.Steady(rate, peakSeconds*time.Second)}, Latency: time.Second, Drain: time.Second,
@@ -136,9 +143,6 @@ func (l *Lab) p99OfEachSecond(ctx context.Context, server rig.Server, rate float
 			}
 		},
 	})
-	if len(seconds) == 0 {
-		return nil, errors.Join(fmt.Errorf("calibrate %s: it fell far behind %.0f requests a second", server.URL, rate), err)
-	}
 	return seconds, err
 }
 

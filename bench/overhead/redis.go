@@ -211,8 +211,9 @@ func startBpftrace(ctx context.Context, r *redis) (pid int, stop func() error, e
 	if err != nil {
 		return 0, nil, err
 	}
+	// bpftrace can miss a SIGTERM that comes between two polls.
 	if err := tracer.Ready(); err != nil {
-		return 0, nil, errors.Join(err, tracer.Stop())
+		return 0, nil, errors.Join(err, tracer.Kill())
 	}
-	return command.Process.Pid, tracer.Stop, nil
+	return command.Process.Pid, tracer.Kill, nil
 }

@@ -134,6 +134,16 @@ func (p *Process) Stop() error {
 	return p.Wait()
 }
 
+// Kill ends a process that has nothing to clean up. It is an error if that has ended already.
+func (p *Process) Kill() error {
+	if p.ended() {
+		return p.endedEarly()
+	}
+	err := p.command.Process.Kill()
+	<-p.exited
+	return err
+}
+
 // Sleep waits, unless ctx ends first.
 func Sleep(ctx context.Context, d time.Duration) error {
 	select {
