@@ -14,7 +14,6 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/net/netutil"
 	"golang.org/x/sys/unix"
 
 	"tailor/agent/metrics"
@@ -23,10 +22,8 @@ import (
 
 const (
 	// patience bounds every exchange with the agent.
-	patience = 30 * time.Second
-	// maxConnections keeps clients from using up the descriptors that cgroup files need.
-	maxConnections = 64
-	socketName     = "control.sock"
+	patience   = 30 * time.Second
+	socketName = "control.sock"
 )
 
 // endpoints are the two ways into a running agent: HTTP, which anyone on the host can read and nobody
@@ -39,7 +36,8 @@ type endpoints struct {
 
 func serve(listener net.Listener, handler http.Handler) *http.Server {
 	server := &http.Server{Handler: handler, ReadTimeout: patience, WriteTimeout: patience, MaxHeaderBytes: 16 << 10}
-	go func() { _ = server.Serve(netutil.LimitListener(listener, maxConnections)) }()
+	server.ConnState = new(clients).follow
+	go func() { _ = server.Serve(listener) }()
 	return server
 }
 
