@@ -1,14 +1,14 @@
 package resctrl
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -30,7 +30,9 @@ type Groups struct {
 	Ungrouped []string
 
 	astray        atomic.Bool
-	mu            sync.Mutex // guards what the members know of their schemata, and what follows
+	unassigned    atomic.Bool // the last Assign failed
+	stranded      atomic.Bool // it may have left threads of a service in the root group
+	mu            sync.Mutex  // guards what the members know of their schemata, and what follows
 	truce         truce.Truce
 	command, text []byte
 	wanted, spare []uint64
@@ -113,47 +115,19 @@ func (f *FS) create(claim Claim, services []string, exclusive bool) (*Groups, er
 
 	library.Lock()
 	defer library.Unlock()
-	if err := claim.initialize(); err != nil {
-		return g, err
-	}
 	return g, g.makeGroups()
 }
 
-// makeGroups makes whichever groups are missing, and gives them all every way. The caller holds the
-// directory lock and library.
+// makeGroups makes whichever groups are missing, and leaves the others as they are. The caller holds
+// the directory lock and library.
 func (g *Groups) makeGroups() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	rootSchemata, err := g.fs.read("schemata")
-	if err != nil {
-		return err
-	}
-	_, otherLimits, err := parseSchemata(rootSchemata)
-	if err != nil {
-		return err
-	}
 	for _, m := range g.all {
-		m.masks = make([]uint64, len(g.fs.domains))
-	}
-	if err := g.configure(); err != nil {
-		return g.fs.explain(fmt.Errorf("make resctrl groups in %s: %w", g.fs.Root, err))
-	}
-	for _, m := range g.all {
-		group, found := rdt.GetClass(m.class)
-		if !found {
-			return fmt.Errorf("resctrl group %s was removed as soon as it was made", g.dir(m))
-		}
-		m.group, m.removed = group, false
-		m.schemata.Close()
-		if m.schemata, err = os.OpenFile(filepath.Join(g.fs.Root, g.dir(m), "schemata"), os.O_RDWR, 0); err != nil {
-			return err
-		}
-		// Threads must not escape the root group's limits on bandwidth and L2 by joining ours.
-		if err := g.write(m, []byte(otherLimits)); err != nil {
-			return err
-		}
-		if err := errors.Join(g.want(m, nil), g.store(m)); err != nil {
-			return err
+		if m.schemata == nil || m.removed {
+			if err := g.makeGroup(m); err != nil {
+				return err
+			}
 		}
 	}
 	if g.unlisted == nil {
@@ -162,8 +136,52 @@ func (g *Groups) makeGroups() error {
 	return g.bindUnlisted()
 }
 
-// Remake makes the groups again if Check has found one removed, unless that keeps happening. They then
-// have every way until the next Apply.
+// makeGroup gives a new group every way. goresctrl would first write it the whole of each cache, which
+// the kernel refuses beside another owner's exclusive group.
+func (g *Groups) makeGroup(m *member) error {
+	dir := filepath.Join(g.fs.Root, g.dir(m))
+	if err := os.Mkdir(dir, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+		return g.fs.explain(fmt.Errorf("make a resctrl group: %w", err))
+	}
+	if err := g.claim.initialize(); err != nil {
+		return err
+	}
+	group, found := rdt.GetClass(m.class)
+	if !found {
+		return fmt.Errorf("resctrl group %s was removed as soon as it was made", g.dir(m))
+	}
+	schemata, err := os.OpenFile(filepath.Join(dir, "schemata"), os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	m.schemata.Close()
+	m.group, m.schemata, m.masks = group, schemata, make([]uint64, len(g.fs.domains))
+	if err := errors.Join(g.copyOtherLimits(m), g.want(m, nil), g.store(m)); err != nil {
+		return err
+	}
+	m.removed = false
+	return nil
+}
+
+// copyOtherLimits keeps threads from escaping the root group's limits on bandwidth and L2 by joining ours.
+// It writes only what differs, since the L2 masks of a large host do not fit in one write.
+func (g *Groups) copyOtherLimits(m *member) error {
+	root, rootErr := g.fs.read("schemata")
+	own, ownErr := g.fs.read(g.dir(m), "schemata")
+	_, limits, err := parseSchemata(root)
+	if err := errors.Join(rootErr, ownErr, err); err != nil {
+		return err
+	}
+	for limit := range strings.Lines(limits) {
+		if !strings.Contains(own+"\n", limit) {
+			err = errors.Join(err, g.write(m, []byte(limit)))
+		}
+	}
+	return err
+}
+
+// Remake makes a group again if Check has found it removed, unless that keeps happening. It then
+// has every way until the next Apply.
 func (g *Groups) Remake() error {
 	g.mu.Lock()
 	due := !g.truce.Active() && slices.ContainsFunc(g.all, func(m *member) bool { return m.removed && !m.overwritten })
@@ -179,32 +197,6 @@ func (g *Groups) Remake() error {
 	library.Lock()
 	defer library.Unlock()
 	return g.makeGroups()
-}
-
-// configure has goresctrl make the groups. Its default of the whole cache could overlap a group that
-// another owner has made exclusive, so they start inside the root group's ways.
-func (g *Groups) configure() error {
-	type object = map[string]any
-	mask := func(d domain) string { return fmt.Sprintf("%#x", g.fs.allWays()<<d.shift) }
-	first := g.fs.domains[0]
-	ways, classes := object{rdt.CacheIdAll: mask(first)}, object{}
-	for _, domain := range g.fs.domains {
-		// Named only if need be, since goresctrl cannot parse an id above 127.
-		if domain.shift != first.shift {
-			ways[strconv.Itoa(domain.id)] = mask(domain)
-		}
-	}
-	for _, m := range g.all {
-		classes[m.class] = object{}
-	}
-	config, err := json.Marshal(object{"partitions": object{"tailor": object{"l3Allocation": ways, "classes": classes}}})
-	if err != nil {
-		return err
-	}
-	if err := rdt.SetResctrlGroupPrefix(string(g.claim)); err != nil {
-		return err
-	}
-	return rdt.SetConfigFromData(config, true)
 }
 
 func (g *Groups) dir(m *member) string { return string(g.claim) + m.class }

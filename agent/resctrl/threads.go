@@ -17,12 +17,16 @@ import (
 // threadSet holds thread ids as the kernel prints them.
 type threadSet map[string]bool
 
+// foreigners counts the threads that another owner has. Those that it only monitors are in the root group.
+type foreigners struct{ controlled, monitored int }
+
 // Assign makes each group hold exactly the threads in its cgroup v2 directories and their descendants,
 // which may be missing. The kernel does not follow cgroups, so call it every second or so. Threads in
 // another owner's group stay there, and are counted as foreign.
 func (g *Groups) Assign(services []string, batch []string) (foreign int, err error) {
 	library.Lock()
 	defer library.Unlock()
+	stranded := false
 	for i, m := range g.members {
 		cgroups := batch
 		if i > 0 {
@@ -33,23 +37,26 @@ func (g *Groups) Assign(services []string, batch []string) (foreign int, err err
 		if failure != nil && !vanished(failure) {
 			err = errors.Join(err, fmt.Errorf("put the threads of %s in their resctrl group: %w", m.name, failure))
 		}
-		foreign += left
+		foreign += left.controlled + left.monitored
+		stranded = stranded || i > 0 && (failure != nil || left.monitored > 0)
 	}
+	g.unassigned.Store(err != nil)
+	g.stranded.Store(stranded)
 	return foreign, err
 }
 
-func (g *Groups) assign(m *member, cgroups []string) (foreign int, err error) {
+func (g *Groups) assign(m *member, cgroups []string) (foreign foreigners, err error) {
 	// A thread inherits its creator's group, so only those born during a pass can be missed.
 	const passes = 3
 	for range passes {
 		// Read before the cgroups, so that a thread born in between is not taken for one that has left.
 		held, err := m.group.GetPids()
 		if err != nil {
-			return 0, err
+			return foreign, err
 		}
 		missing, err := cgroupThreads(cgroups)
 		if err != nil {
-			return 0, err
+			return foreign, err
 		}
 		var departed []string
 		for _, id := range held {
@@ -59,7 +66,7 @@ func (g *Groups) assign(m *member, cgroups []string) (foreign int, err error) {
 			delete(missing, id)
 		}
 		if err := returnToRoot(departed); err != nil {
-			return 0, err
+			return foreign, err
 		}
 		if foreign, err = g.dropForeign(missing); err != nil || len(missing) == 0 {
 			return foreign, err
@@ -83,21 +90,24 @@ func returnToRoot(threads []string) error {
 }
 
 // dropForeign takes out the threads that another owner controls or monitors, and counts them.
-func (g *Groups) dropForeign(threads threadSet) (int, error) {
+func (g *Groups) dropForeign(threads threadSet) (dropped foreigners, err error) {
+	if len(threads) == 0 {
+		return dropped, nil
+	}
+	controllers, err := g.fs.Groups()
+	if err != nil {
+		return dropped, err
+	}
+	if dropped.controlled, err = g.dropMembers(threads, slices.DeleteFunc(controllers, g.claim.owns)); err != nil {
+		return dropped, err
+	}
+	dropped.monitored, err = g.dropMembers(threads, g.fs.monitors())
+	return dropped, err
+}
+
+func (g *Groups) dropMembers(threads threadSet, groups []string) (int, error) {
 	before := len(threads)
-	if before == 0 {
-		return 0, nil
-	}
-	groups, err := g.fs.Groups()
-	if err != nil {
-		return 0, err
-	}
-	groups = slices.DeleteFunc(groups, g.claim.owns)
-	monitored, err := fs.Glob(os.DirFS(g.fs.Root), "mon_groups/*")
-	if err != nil {
-		return 0, err
-	}
-	for _, group := range append(groups, monitored...) {
+	for _, group := range groups {
 		ids, err := g.fs.read(group, "tasks")
 		if err != nil && !vanished(err) {
 			return 0, err
@@ -107,6 +117,12 @@ func (g *Groups) dropForeign(threads threadSet) (int, error) {
 		}
 	}
 	return before - len(threads), nil
+}
+
+// monitors lists the monitoring groups within the root group.
+func (f *FS) monitors() []string {
+	groups, _ := fs.Glob(os.DirFS(f.Root), "mon_groups/*") // the pattern is well formed
+	return groups
 }
 
 func cgroupThreads(cgroups []string) (threadSet, error) {

@@ -91,3 +91,23 @@ func TestThreadsFollowTheirCgroups(t *testing.T) {
 	must(t, err, groups.Remake())
 	check("after a group was removed", 2)
 }
+
+func TestAServicesMonitoredThreadIsNotKeptOutOfItsWays(t *testing.T) {
+	m, search := resctrltest.Mount(t, resctrltest.Intel()), testenv.Scratch(t)
+	thread := strconv.Itoa(spawner(t, search)())
+	must(t, mkdir(m, "mon_groups/watcher"), write(m, "mon_groups/watcher/tasks", thread))
+	groups, err := detect(t).CreateExclusive(claim, []string{"search"})
+	must(t, err)
+	defer func() { must(t, groups.Close()) }()
+	rootThreadsHave := func(want uint64) {
+		t.Helper()
+		_, err := groups.Assign([]string{search.Dir()}, nil)
+		must(t, err, groups.Apply(place([]uint64{1, 1}, []uint64{0x700, 0x700})))
+		if got := m.Masks(0)[m.GroupOn(0)]; got != want {
+			t.Errorf("the root group's threads have %x, want %x", got, want)
+		}
+	}
+	rootThreadsHave(0x7ff)
+	must(t, os.Remove(filepath.Join(m.Root, "mon_groups/watcher")))
+	rootThreadsHave(0xff)
+}

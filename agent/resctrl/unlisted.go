@@ -1,7 +1,6 @@
 package resctrl
 
 import (
-	"io/fs"
 	"math/bits"
 	"os"
 	"path/filepath"
@@ -28,8 +27,7 @@ func (g *Groups) bindUnlisted() error {
 		return err
 	}
 	// Taking a CPU would also take it from whoever monitors it.
-	monitors, _ := fs.Glob(os.DirFS(g.fs.Root), "mon_groups/*") // the pattern is well formed
-	for _, group := range monitors {
+	for _, group := range g.fs.monitors() {
 		monitored, err := read(group)
 		if err != nil && !vanished(err) {
 			return err
@@ -40,8 +38,12 @@ func (g *Groups) bindUnlisted() error {
 }
 
 // unlistedMasks ends below the ways that services are confined to, but keeps half of each cache: the
-// kernel's own threads are among the unlisted, and nothing measures how they fare.
+// kernel's own threads are among the unlisted, and nothing measures how they fare. While a service's
+// are among them too, it keeps all.
 func (g *Groups) unlistedMasks(p *control.Placement) []uint64 {
+	if g.stranded.Load() {
+		return nil
+	}
 	for domain := range g.spare {
 		ways := g.fs.Cache.Ways
 		for i := range p.Services {

@@ -132,3 +132,19 @@ func TestTheUnlistedAreLastToGetAGroup(t *testing.T) {
 	}
 	must(t, groups.Close())
 }
+
+func TestAGroupThatCannotBeMadeAgainCostsTheOthersNothing(t *testing.T) {
+	m := resctrltest.Mount(t, shapes()["Haswell"])
+	groups := create(t, "search", "cart")
+	must(t, groups.Apply(place([]uint64{3, 3}, nil, nil)), os.Remove(filepath.Join(m.Root, searchGroup)), mkdir(m, "other"))
+	check(t, groups, time.Now(), 1)
+	for range 10 {
+		if err := groups.Remake(); err == nil || m.Masks(0)[batchGroup] != 3 {
+			t.Fatalf("the masks are %x after %v", m.Masks(0), err)
+		}
+	}
+	must(t, os.Remove(filepath.Join(m.Root, "other")), groups.Remake())
+	if m.Masks(0)[searchGroup] != 0xfffff {
+		t.Errorf("with room again, the masks are %x", m.Masks(0))
+	}
+}
