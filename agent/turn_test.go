@@ -68,13 +68,17 @@ func starve(t testing.TB, floor int) (r *rig, rival *cgroupfs.Scratch) {
 	r.write(r.batch.CPUFile("cpu.idle"), "1")
 	for _, group := range []*cgroupfs.Scratch{r.batch, rival} {
 		r.write(group.CPUSetFile("cpuset.cpus"), "0")
-		spinner := group.Command(t.Context(), "sh", "-c", "while :; do :; done")
-		r.must(spinner.Start())
-		t.Cleanup(func() { _ = spinner.Wait() })
-		r.until("it runs", func() bool { return r.used(group) > 0 })
+		r.spin(group)
 	}
 	r.script.cores.Store(0)
 	return r, rival
+}
+
+func (r *rig) spin(group *cgroupfs.Scratch) {
+	spinner := group.Command(r.Context(), "sh", "-c", "while :; do :; done")
+	r.must(spinner.Start())
+	r.Cleanup(func() { _ = spinner.Wait() })
+	r.until("it runs", func() bool { return r.used(group) > 0 })
 }
 
 // used returns a group's CPU time in seconds.
@@ -103,6 +107,22 @@ func TestStarvedBatchMakesProgress(t *testing.T) {
 			r.must(r.stop())
 			r.wantFiles(original)
 		})
+	}
+}
+
+func TestBatchThatItsOwnQuotaHoldsBackIsNotStarved(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, shared+"batch_floor: 1\n")
+	quota := "cpu.max"
+	if r.batch.CPUV1() {
+		quota = "cpu.cfs_quota_us"
+	}
+	r.write(r.batch.CPUFile(quota), "1000")
+	r.spin(r.batch)
+	r.start()
+	r.until("it has run for three seconds", func() bool { return r.seconds.Load() >= 3 })
+	if strings.Contains(r.log.String(), errStarved.Error()) {
+		t.Errorf("it was given a turn:\n%s", &r.log)
 	}
 }
 
