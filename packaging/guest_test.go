@@ -80,7 +80,7 @@ func TestGuestPackagesUnderSystemd(t *testing.T) {
 	})
 	passed := t.Run("deb", func(t *testing.T) {
 		g := guest{t}
-		for _, part := range []func(){g.install, g.firstRun, g.reload, g.otherWriters, g.kill, g.watchdog, g.upgradeAndRemove} {
+		for _, part := range []func(){g.install, g.firstRun, g.privateNetwork, g.reload, g.otherWriters, g.kill, g.watchdog, g.upgradeAndRemove} {
 			part()
 		}
 	})
@@ -114,6 +114,15 @@ func (g guest) firstRun() {
 	g.run("systemctl stop load")
 	g.until(`wget -qO- http://` + config.DefaultListen + `/healthz`)
 	g.until(`[ "$(show tailor WatchdogTimestampMonotonic)" -gt $(($(show tailor ActiveEnterTimestampMonotonic) + 500000)) ]`)
+}
+
+// The unit's sandbox must let the agent into a service's network namespace, to see why it hears nothing.
+func (g guest) privateNetwork() {
+	g.run(`systemd-run --unit inner --property PrivateNetwork=yes tailor bench serve --steps 100 --workers 1 --working-set-kib 64`)
+	g.write(config.DefaultPath, "services: [{unit: inner.service, ports: [80]}]")
+	g.run("systemctl reload tailor")
+	g.until("tailor status | grep 7070")
+	g.run("systemctl stop inner")
 }
 
 func (g guest) reload() {

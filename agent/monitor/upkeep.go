@@ -57,6 +57,7 @@ type lookSchedule struct {
 	at      time.Time
 	gap     time.Duration
 	settled bool // traffic would not contradict the last look
+	failed  bool // and that has been logged
 }
 
 func (g *Group) lookIfDue() bool {
@@ -73,11 +74,14 @@ func (g *Group) lookIfDue() bool {
 	listeners, err := discovery.Inspect(g.spec.socketDir())
 	view := g.spec.visibility(listeners)
 	if err != nil {
-		g.monitor.log.Debug("cannot list a service's sockets", "name", g.spec.Name, "error", err)
+		if !g.look.failed {
+			g.monitor.log.Info("cannot list a service's sockets, to say whether any are out of sight", "name", g.spec.Name, "error", err)
+		}
 		view = visibility{}
 	}
 	g.look = lookSchedule{
 		at: time.Now(), gap: min(max(2*g.look.gap, upkeepInterval/2), longestLookGap), settled: !silent || view.blind == "",
+		failed: err != nil,
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
