@@ -48,3 +48,12 @@ func TestGuestPlacementFollowsTheTopologyThroughHotplug(t *testing.T) {
 	r.must(r.stop())
 	r.wantFiles(original)
 }
+
+func TestGuestAServiceIsPlacedBesideItsMemory(t *testing.T) {
+	testenv.Guest(t)
+	r := newRig(t, exclusive)
+	r.write(r.service.CPUSetFile("cpuset.mems"), "0")
+	r.script.cores.Store(4)
+	r.start()
+	r.until("it has node 0", func() bool { return r.cpus(r.service) == topology.CPUs(0, 1, 2, 3) })
+}

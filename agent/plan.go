@@ -16,12 +16,16 @@ import (
 )
 
 // cpus follows the host's topology through hotplug.
-type cpus struct{ machine topology.Machine }
+type cpus struct {
+	machine topology.Machine
+	changed bool // at the last look, when the kernel may not yet have described a new CPU's cache
+}
 
 func (c *cpus) usable(cfg *config.Config) (topology.Topology, error) {
 	online, err := topology.Online(topology.Sysfs)
-	if err == nil && online != c.machine.Online.Set() {
+	if known := c.machine.Online.Set(); err == nil && (online != known || c.changed) {
 		c.machine, err = topology.Discover(topology.Sysfs)
+		c.changed = err != nil || online != known && !known.Empty()
 	}
 	return c.machine.Usable(cfg.ReservedCPUs), err
 }
@@ -48,15 +52,17 @@ func (c *cpus) check(cfg *config.Config) error {
 }
 
 // layout says which cgroups a config puts in tailor's charge, and which of them are missing.
-func layout(cfg *config.Config, names config.Cgroups, mounts cgroupfs.Mounts) (l cgroup.Layout, missing []cgroup.Problem) {
+func layout(cfg *config.Config, names config.Cgroups, units *units) (l cgroup.Layout, missing []cgroup.Problem) {
 	found := func(m config.Member, name string) bool {
-		ok := present(mounts, name)
-		if !ok {
-			missing = append(missing, cgroup.Problem{
-				Cgroup: m.String(), What: "does not exist under " + mounts.Unified, Remedy: "check its name; tailor takes it up once it appears",
-			})
+		if present(units.mounts, name) {
+			return true
 		}
-		return ok
+		what := "does not exist under " + units.mounts.Unified
+		if err := units.known(m.Unit).err; err != nil {
+			what = fmt.Sprintf("cannot be found (%v)", err)
+		}
+		missing = append(missing, cgroup.Problem{Cgroup: m.String(), What: what, Remedy: "check its name; tailor takes it up once it appears"})
+		return false
 	}
 	// A shared service is moved only to keep it off CPUs that are somebody else's alone.
 	partitioned := cfg.BatchFloor > 0 || slices.ContainsFunc(cfg.Services, func(s config.Service) bool {
@@ -82,11 +88,12 @@ func Inspect(cfg *config.Config, mounts cgroupfs.Mounts) ([]cgroup.Problem, erro
 	if err := new(cpus).check(cfg); err != nil {
 		return nil, err
 	}
-	names, err := (&units{mounts: mounts}).resolve(cfg)
+	units := &units{mounts: mounts}
+	names, err := units.resolve(cfg)
 	if err != nil {
 		return nil, err
 	}
-	wanted, missing := layout(cfg, names, mounts)
+	wanted, missing := layout(cfg, names, units)
 	report, err := cgroup.NewManager(mounts, nil).Sync(wanted)
 	return append(missing, report.Problems...), err
 }
@@ -102,7 +109,7 @@ func (l *loop) sync() error {
 	if err := l.host.follow(l.config, names); err != nil || l.paused {
 		return err
 	}
-	wanted, missing := layout(l.config, names, l.mounts)
+	wanted, missing := layout(l.config, names, &l.units)
 	report, err := l.host.cgroups.Sync(wanted)
 	if err != nil {
 		return err
@@ -196,7 +203,7 @@ func (h *host) bind(plan *control.Plan) {
 		s.slot, h.planned = len(h.planned), append(h.planned, s)
 		plan.Services = append(plan.Services, control.ServicePlan{
 			Name: s.Name, Target: s.Target(), Exclusive: s.exclusive, Priority: s.Priority, CPUs: s.group.Allowed,
-			Cores: s.Manages(config.Cores), Ways: s.Manages(config.Ways),
+			Cores: s.Manages(config.Cores), Ways: s.Manages(config.Ways), Near: h.nearMemory(s.group, plan.Topology),
 			Min: policy.Share{Cores: s.MinCores, Ways: s.MinWays}, Max: policy.Share{Cores: s.MaxCores, Ways: s.MaxWays},
 			Quota: control.Quota{Name: s.Namespace.Name, Cores: s.Namespace.MaxCores},
 		})
@@ -211,4 +218,18 @@ func (h *host) bind(plan *control.Plan) {
 		plan.BatchFloor = 0
 	}
 	h.floor = plan.BatchFloor
+}
+
+// nearMemory returns the CPUs on the nodes that a group's memory may come from. With one node it spares the read.
+func (h *host) nearMemory(group *cgroup.Group, machine topology.Topology) (near topology.CPUSet) {
+	if !slices.ContainsFunc(machine, func(cpu topology.CPU) bool { return cpu.Node != machine[0].Node }) {
+		return near
+	}
+	nodes := h.cgroups.MemoryNodes(group)
+	for _, cpu := range machine {
+		if nodes.Has(cpu.Node) {
+			near.Add(cpu.ID)
+		}
+	}
+	return near
 }

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"context"
 	"os"
 	"path/filepath"
 	"sync"
@@ -12,37 +13,54 @@ import (
 	"tailor/internal/cgroupfs"
 )
 
-// searchEvery is how often a unit that is not where it was expected is looked for elsewhere.
-const searchEvery = 5 * time.Second
+const (
+	// searchEvery is how often a unit that is not where it was expected is looked for elsewhere.
+	searchEvery = 5 * time.Second
+	// loopPatience is how long the loop waits for systemd.
+	loopPatience = time.Second
+)
 
 // units remembers where units are. Finding one means a search and perhaps a question to systemd, so
 // after the first time that happens off the loop.
 type units struct {
 	mounts    cgroupfs.Mounts
-	cgroups   sync.Map // by unit; "" for one that was never found
+	places    sync.Map // of unitPlace, by unit
 	searching atomic.Bool
 	searched  time.Time
 }
 
+// unitPlace is a unit's cgroup, or why it has never been found.
+type unitPlace struct {
+	cgroup string
+	err    error
+}
+
+func (u *units) known(unit string) unitPlace {
+	stored, _ := u.places.Load(unit)
+	place, _ := stored.(unitPlace)
+	return place
+}
+
 func (u *units) resolve(cfg *config.Config) (config.Cgroups, error) {
 	var absent []string
+	deadline := time.Now().Add(loopPatience)
 	names, err := cfg.Resolve(func(unit string) string {
-		if _, known := u.cgroups.LoadOrStore(unit, ""); !known {
-			u.search(unit)
+		if _, known := u.places.Load(unit); !known {
+			u.search(unit, deadline)
 			u.searched = time.Now()
 		}
-		name, _ := u.cgroups.Load(unit)
-		if !present(u.mounts, name.(string)) {
+		name := u.known(unit).cgroup
+		if !present(u.mounts, name) {
 			absent = append(absent, unit)
 		}
-		return name.(string)
+		return name
 	})
 	if len(absent) > 0 && time.Since(u.searched) > searchEvery && !u.searching.Swap(true) {
 		u.searched = time.Now()
 		go func() {
 			defer u.searching.Store(false)
 			for _, unit := range absent {
-				u.search(unit)
+				u.search(unit, time.Now().Add(patience))
 			}
 		}()
 	}
@@ -50,9 +68,11 @@ func (u *units) resolve(cfg *config.Config) (config.Cgroups, error) {
 }
 
 // search keeps what it knew if it fails: a unit that has stopped is likely to come back where it was.
-func (u *units) search(unit string) {
-	if name, err := discovery.Unit(u.mounts, unit); err == nil {
-		u.cgroups.Store(unit, name)
+func (u *units) search(unit string, deadline time.Time) {
+	ctx, cancel := context.WithDeadline(context.Background(), deadline)
+	defer cancel()
+	if name, err := discovery.Unit(ctx, u.mounts, unit); err == nil || u.known(unit).cgroup == "" {
+		u.places.Store(unit, unitPlace{name, err})
 	}
 }
 

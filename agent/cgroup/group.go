@@ -28,7 +28,7 @@ type Group struct {
 	lent  []topology.CPUSet
 	truce truce.Truce
 
-	own, parent effective
+	own, parent, mems effective
 
 	inCPUSet, inCPU bool // its processes were seen in its groups under those v1 mounts
 }
@@ -45,6 +45,12 @@ func (g *Group) Fit(cpus topology.CPUSet) topology.CPUSet {
 		}
 	}
 	return cpus
+}
+
+// MemoryNodes returns the NUMA nodes that a group's memory may come from, or none if that is unknown.
+func (m *Manager) MemoryNodes(g *Group) topology.CPUSet {
+	nodes, _ := g.mems.nearest(m.mounts, g.name, "mems")
+	return nodes
 }
 
 // SetCPUs confines the group to Fit(cpus). One that is disputed gets what its owner wrote.

@@ -1,18 +1,20 @@
 package control
 
 import (
+	"maps"
 	"slices"
 
 	"tailor/agent/topology"
 	"tailor/policy"
 )
 
-// picker chooses which CPUs each service owns: whole cores first, in one cache domain and NUMA node
-// while they fit, and never moving a CPU that can stay.
+// picker chooses which CPUs each service owns: whole cores first, near its memory, of the fast kind,
+// in one cache domain and NUMA node while they fit, and never moving a CPU that can stay.
 type picker struct {
 	cpus    []location // by CPU id
 	all     topology.CPUSet
 	allowed []topology.CPUSet
+	near    []topology.CPUSet
 	owned   []topology.CPUSet
 	free    topology.CPUSet
 
@@ -22,6 +24,8 @@ type picker struct {
 
 // location numbers a CPU's core, cache and node densely, so that they index slices.
 type location struct {
+	id                int
+	slow              bool
 	core, cache, node int
 	siblings          topology.CPUSet // its core's CPUs, itself included
 	width             int             // how many those are
@@ -36,11 +40,11 @@ func (c *census) add(at *location, n int) {
 	c.nodes[at.node] += n
 }
 
-func newPicker(machine topology.Topology, allowed []topology.CPUSet, batch topology.CPUSet) *picker {
+func newPicker(machine topology.Topology, allowed, near []topology.CPUSet, batch topology.CPUSet) *picker {
 	p := &picker{
 		cpus: make([]location, machine[len(machine)-1].ID+1),
 		all:  machine.Set(), free: machine.Set(),
-		allowed: allowed, owned: make([]topology.CPUSet, len(allowed)),
+		allowed: allowed, near: near, owned: make([]topology.CPUSet, len(allowed)),
 	}
 	cores, caches, nodes := map[int]int{}, map[int]int{}, map[int]int{}
 	dense := func(seen map[int]int, id int) int {
@@ -55,7 +59,7 @@ func newPicker(machine topology.Topology, allowed []topology.CPUSet, batch topol
 	}
 	groups := append(slices.Clone(allowed), batch)
 	for _, cpu := range machine {
-		at := location{core: dense(cores, cpu.Core), cache: dense(caches, cpu.Cache), node: dense(nodes, cpu.Node)}
+		at := location{id: cpu.ID, slow: cpu.Slow, core: dense(cores, cpu.Core), cache: dense(caches, cpu.Cache), node: dense(nodes, cpu.Node)}
 		at.siblings, at.width = siblings[cpu.Core], siblings[cpu.Core].Count()
 		for _, group := range groups {
 			if group.Has(cpu.ID) {
@@ -70,12 +74,22 @@ func newPicker(machine topology.Topology, allowed []topology.CPUSet, batch topol
 	return p
 }
 
-// threads is the size of the steps in which CPUs are handed out. A lone core has to be split.
+// threads is the size of the steps in which CPUs are handed out: the width of the cores that hold the
+// most CPUs, since a reserved CPU leaves a narrow one. A lone core has to be split.
 func (p *picker) threads() int {
 	if len(p.mine.cores) == 1 {
 		return 1
 	}
-	return p.all.Count() / len(p.mine.cores)
+	cpus, usual := map[int]int{}, 0
+	for cpu := range p.all.All() {
+		cpus[p.cpus[cpu].width]++
+	}
+	for _, width := range slices.Sorted(maps.Keys(cpus)) {
+		if cpus[width] >= cpus[usual] {
+			usual = width
+		}
+	}
+	return usual
 }
 
 func (p *picker) siblingsOf(cpus topology.CPUSet) topology.CPUSet {
@@ -145,8 +159,10 @@ func (p *picker) grow(service, n int) {
 			return score(0).
 				then(p.mine.cores[at.core]).
 				then(topology.MaxCPUs - (at.width - p.open.cores[at.core])).
+				thenIf(p.near[service].Has(at.id)).
+				thenIf(!at.slow).
 				then(p.mine.caches[at.cache]).
-				then(min(p.mine.nodes[at.node], 1)).
+				thenIf(p.mine.nodes[at.node] > 0).
 				then(topology.MaxCPUs - min(at.rivals, topology.MaxCPUs)).
 				then(p.open.caches[at.cache])
 		})
@@ -165,6 +181,8 @@ func (p *picker) shrink(service, n int) {
 		cpu := p.best(p.owned[service], func(at *location) score {
 			return score(0).
 				then(at.width - p.mine.cores[at.core]).
+				thenIf(!p.near[service].Has(at.id)).
+				thenIf(at.slow).
 				then(topology.MaxCPUs - p.mine.nodes[at.node]).
 				then(topology.MaxCPUs - p.mine.caches[at.cache]).
 				then(min(at.rivals, topology.MaxCPUs)).
@@ -188,7 +206,15 @@ func (p *picker) best(among topology.CPUSet, rate func(*location) score) int {
 	return best
 }
 
-// score ranks CPUs by several criteria, the most important first. Each is from 0 to MaxCPUs.
+// score ranks CPUs by several criteria, the most important first. Each is from 0 to MaxCPUs, and
+// there is room for six of those, or five and a few conditions.
 type score uint64
 
 func (s score) then(criterion int) score { return s*(topology.MaxCPUs+1) + score(criterion) }
+
+func (s score) thenIf(condition bool) score {
+	if condition {
+		return 2*s + 1
+	}
+	return 2 * s
+}

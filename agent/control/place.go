@@ -33,11 +33,11 @@ func newPlacer(plan *Plan) *placer {
 	}
 	p.allocation.Services = make([]policy.Share, 0, len(plan.Services))
 	p.floor = batchFloor(plan, p.batchCPUs)
-	allowed := make([]topology.CPUSet, len(plan.Services))
+	allowed, near := make([]topology.CPUSet, len(plan.Services)), make([]topology.CPUSet, len(plan.Services))
 	for i, service := range plan.Services {
-		allowed[i] = service.CPUs.Intersect(pool).Without(p.floor)
+		allowed[i], near[i] = service.CPUs.Intersect(pool).Without(p.floor), service.Near
 	}
-	p.picker = newPicker(plan.Topology, allowed, p.batchCPUs)
+	p.picker = newPicker(plan.Topology, allowed, near, p.batchCPUs)
 	for _, id := range plan.Cache.Domains {
 		var cpus topology.CPUSet
 		for _, cpu := range plan.Topology {

@@ -36,6 +36,26 @@ func TestSiblingsAreSplitOnlyWhenNoWholeCoreRemains(t *testing.T) {
 	}
 }
 
+func TestAReservedCPUDoesNotHideTheSiblingsOfTheRest(t *testing.T) {
+	if got := newRig(t, planFor(topology.Uniform(1, 1, 32, 2)[1:], true), Options{}).Observation().Threads; got != 2 {
+		t.Errorf("cores have %d threads, want 2", got)
+	}
+}
+
+func TestAServiceKeepsTheFastCPUsNearItsMemory(t *testing.T) {
+	machine := topology.Uniform(2, 1, 4, 1)
+	for _, cpu := range []int{2, 3, 6, 7} {
+		machine[cpu].Slow = true
+	}
+	plan := planFor(machine, true)
+	plan.Services[0].Near = topology.CPUs(0, 1, 2, 3)
+	r := newRig(t, plan, Options{})
+	r.ask(2)
+	r.expect("0-1", "2-7")
+	r.ask(6)
+	r.expect("0-5", "6-7")
+}
+
 func TestPinnedServiceDisplacesOneThatCanMove(t *testing.T) {
 	plan := planFor(flat(4), true, true)
 	plan.Services[1].CPUs, plan.BatchCPUs = topology.CPUs(2, 3), topology.CPUs(0, 1)

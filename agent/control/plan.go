@@ -36,6 +36,8 @@ type ServicePlan struct {
 	Priority  int
 	// CPUs is the service's original set; it is never given any other.
 	CPUs topology.CPUSet
+	// Near holds the CPUs on the NUMA nodes that its memory is bound to, which it gets first.
+	Near topology.CPUSet
 	// Cores and Ways say which resources are managed for it.
 	Cores, Ways bool
 	// Min and Max bound its share. A zero in Max means no bound.

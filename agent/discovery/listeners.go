@@ -31,11 +31,13 @@ type Listeners struct {
 	Unix    []string
 }
 
+var errHidden = errors.New("there are processes outside this pid namespace: run tailor in the host's")
+
 // Inspect finds what the cgroup at dir listens on.
 func Inspect(dir string) (Listeners, error) {
 	tree := readTree(dir)
 	if len(tree.pids) == 0 && tree.hidesProcesses {
-		return Listeners{}, errors.New("its processes are outside this pid namespace")
+		return Listeners{}, errHidden
 	}
 	found := Listeners{Processes: len(tree.pids)}
 	pids := tree.pids[:min(len(tree.pids), processesToInspect)]
@@ -78,6 +80,9 @@ func Servers(dir string) (map[string][]uint16, error) {
 		}
 		return nil
 	})
+	if tree.hidesProcesses {
+		err = errors.Join(err, errHidden)
+	}
 	return servers, err
 }
 

@@ -3,6 +3,8 @@
 package discovery
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -29,7 +31,7 @@ var (
 
 // Resolve returns the existing cgroup that a name stands for. The name is tried as a cgroup, a pid,
 // a container id or the start of one, and a systemd unit, in that order.
-func Resolve(mounts cgroupfs.Mounts, name string) (string, error) {
+func Resolve(ctx context.Context, mounts cgroupfs.Mounts, name string) (string, error) {
 	if name == "" {
 		return "", errors.New("an empty name is no cgroup: write / for the whole host")
 	}
@@ -37,11 +39,11 @@ func Resolve(mounts cgroupfs.Mounts, name string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if info, err := os.Stat(filepath.Join(mounts.Unified, cgroup)); err == nil && info.IsDir() {
+	if exists(mounts, cgroup) {
 		return cgroup, nil
 	}
 	if pid, err := strconv.Atoi(name); err == nil {
-		cgroup, err := OfProcess(pid)
+		cgroup, err := OfProcess(mounts, pid)
 		if cgroup == "." {
 			return "", fmt.Errorf("process %d has no cgroup of its own: start it with `tailor watch -- COMMAND`, or watch / with --port", pid)
 		}
@@ -57,7 +59,10 @@ func Resolve(mounts cgroupfs.Mounts, name string) (string, error) {
 		})
 	}
 	if len(found) == 0 {
-		found = runningUnits(mounts, name)
+		if cgroup, err := Unit(ctx, mounts, name); err == nil && exists(mounts, cgroup) {
+			return cgroup, nil
+		}
+		found = runningUnits(mounts, fullUnitName(name))
 	}
 	if len(found) == 0 {
 		return "", fmt.Errorf("%q is not a cgroup under %s, a pid, a container id or a running unit: `tailor watch` lists what serves TCP", name, mounts.Unified)
@@ -65,28 +70,41 @@ func Resolve(mounts cgroupfs.Mounts, name string) (string, error) {
 	return only(name, found)
 }
 
-// Unit returns the cgroup of a systemd unit or, if it is not running, the one that it will have.
-// A name without a type is a service.
-func Unit(mounts cgroupfs.Mounts, name string) (string, error) {
+func exists(mounts cgroupfs.Mounts, cgroup string) bool {
+	info, err := os.Stat(filepath.Join(mounts.Unified, cgroup))
+	return err == nil && info.IsDir()
+}
+
+// Unit returns the cgroup of one of the host's systemd units or, if it is not running, the one that it
+// will have. A name without a type is a service. A user's or a container's unit of that name is never it.
+func Unit(ctx context.Context, mounts cgroupfs.Mounts, name string) (string, error) {
 	if name == "" || strings.Contains(name, "/") {
 		return "", fmt.Errorf("%q is not a unit name such as search.service", name)
 	}
 	unit := fullUnitName(name)
+	if cgroup, found := hostUnit(mounts, unit); found {
+		return cgroup, nil
+	}
 	if strings.HasSuffix(unit, ".slice") {
 		return sliceCgroup(unit), nil
 	}
-	if found := runningUnits(mounts, unit); len(found) > 0 {
-		return only(name, found)
-	}
-	output, err := exec.Command("systemctl", "show", "--property=Slice", "--value", "--", unit).Output()
+	output, err := exec.CommandContext(ctx, "systemctl", "show", "--property=Id,Slice", "--", unit).Output()
 	if err != nil {
-		return "", fmt.Errorf("unit %s is not running, and systemctl cannot say where it would (%w): name its cgroup instead", unit, err)
+		return "", fmt.Errorf("it is not running, and systemctl cannot say where it would: %w", cmp.Or(ctx.Err(), err))
 	}
-	slice := strings.TrimSpace(string(output))
-	if slice == "" {
-		return "", fmt.Errorf("systemd does not know the unit %s: check its name with `systemctl list-unit-files`", unit)
+	properties := map[string]string{}
+	for line := range strings.FieldsSeq(string(output)) {
+		key, value, _ := strings.Cut(line, "=")
+		properties[key] = value
 	}
-	return filepath.Join(sliceCgroup(slice), unit), nil
+	if properties["Slice"] == "" {
+		return "", errors.New("the host's systemd does not know it: see `systemctl list-unit-files`")
+	}
+	// The name may have been an alias.
+	if cgroup, found := hostUnit(mounts, properties["Id"]); found {
+		return cgroup, nil
+	}
+	return filepath.Join(sliceCgroup(properties["Slice"]), properties["Id"]), nil
 }
 
 func fullUnitName(name string) string {
@@ -110,23 +128,25 @@ func sliceCgroup(slice string) string {
 	return filepath.Join(path, slice)
 }
 
-// runningUnits prefers the host's own unit, which has only slices above it, to those of the same name
-// that belong to a user or a container.
-func runningUnits(mounts cgroupfs.Mounts, name string) []string {
-	unit := fullUnitName(name)
+// runningUnits also finds those that belong to a user or a container.
+func runningUnits(mounts cgroupfs.Mounts, unit string) []string {
 	// systemd puts an underscore before a name that could be taken for a controller's file.
-	found := search(mounts.Unified, func(base string) bool { return base == unit || base == "_"+unit })
-	for _, cgroup := range found {
+	return search(mounts.Unified, func(base string) bool { return base == unit || base == "_"+unit })
+}
+
+// hostUnit finds the running unit that has only slices above it.
+func hostUnit(mounts cgroupfs.Mounts, unit string) (cgroup string, found bool) {
+	for _, cgroup := range runningUnits(mounts, unit) {
 		above := strings.Split(filepath.Dir(cgroup), "/")
 		if !slices.ContainsFunc(above, func(dir string) bool { return dir != "." && !strings.HasSuffix(dir, ".slice") }) {
-			return []string{cgroup}
+			return cgroup, true
 		}
 	}
-	return found
+	return "", false
 }
 
 // OfProcess returns the cgroup that a process is in.
-func OfProcess(pid int) (string, error) {
+func OfProcess(mounts cgroupfs.Mounts, pid int) (string, error) {
 	process, err := procfs.NewProc(pid)
 	if err != nil {
 		return "", err
@@ -135,12 +155,27 @@ func OfProcess(pid int) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	holds := func(cgroup string) bool {
+		threads, _ := os.ReadFile(filepath.Join(mounts.Unified, cgroup, "cgroup.threads"))
+		processes, _ := os.ReadFile(filepath.Join(mounts.Unified, cgroup, "cgroup.procs"))
+		return slices.Contains(strings.Fields(string(threads)+string(processes)), strconv.Itoa(pid))
+	}
 	for _, membership := range memberships {
-		if membership.HierarchyID == 0 && !strings.HasPrefix(membership.Path, "/..") {
-			return filepath.Join(".", membership.Path), nil
+		if cgroup := filepath.Join(".", membership.Path); membership.HierarchyID == 0 && filepath.IsLocal(cgroup) && holds(cgroup) {
+			return cgroup, nil
 		}
 	}
-	return "", fmt.Errorf("process %d is outside this cgroup namespace: run tailor in the host's", pid)
+	// The kernel names it from the root of our cgroup namespace, which in a container need not be the mount's.
+	var found string
+	walk(mounts.Unified, func(cgroup string) {
+		if holds(cgroup) {
+			found = cgroup
+		}
+	})
+	if found == "" {
+		return "", fmt.Errorf("process %d is in no cgroup under %s: run tailor where the host's cgroups are mounted", pid, mounts.Unified)
+	}
+	return found, nil
 }
 
 func only(name string, found []string) (string, error) {

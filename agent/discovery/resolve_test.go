@@ -17,12 +17,21 @@ var (
 	crioID   = "99999999" + strings.Repeat("e", 56)
 )
 
+const fakeSystemctl = `#!/bin/sh
+case $4 in
+stopped.service) printf 'Slice=batch-night.slice\nId=stopped.service\n' ;;
+alias.service) printf 'Slice=system.slice\nId=search.service\n' ;;
+*) printf 'Slice=\nId=%s\n' "$4" ;;
+esac
+`
+
 func fakeHierarchy(t *testing.T) cgroupfs.Mounts {
 	t.Helper()
 	root := t.TempDir()
 	for _, cgroup := range []string{
 		"system.slice/search.service",
 		"system.slice/_cpu.service",
+		"_io.slice/io-heavy.slice",
 		"system.slice/system-getty.slice/getty@tty1.service",
 		"system.slice/docker-" + dockerID + ".scope/system.slice/search.service",
 		"kubepods/burstable/pod1/" + podID,
@@ -36,6 +45,11 @@ func fakeHierarchy(t *testing.T) cgroupfs.Mounts {
 			t.Fatal(err)
 		}
 	}
+	tools := t.TempDir()
+	if err := os.WriteFile(filepath.Join(tools, "systemctl"), []byte(fakeSystemctl), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("PATH", tools)
 	return cgroupfs.Mounts{Unified: root, CPUSet: root, CPU: root}
 }
 
@@ -47,6 +61,7 @@ func TestResolve(t *testing.T) {
 		mounts.Unified + "/system.slice": "system.slice",
 		"search":                         "system.slice/search.service",
 		"search.service":                 "system.slice/search.service",
+		"alias":                          "system.slice/search.service",
 		"cpu":                            "system.slice/_cpu.service",
 		"getty@tty1":                     "system.slice/system-getty.slice/getty@tty1.service",
 		"mail":                           "user.slice/user@1.service/app.slice/mail.service",
@@ -54,14 +69,14 @@ func TestResolve(t *testing.T) {
 		"containerd://" + podID:          "kubepods/burstable/pod1/" + podID,
 		"99999999":                       "kubepods.slice/crio-" + crioID + ".scope",
 	} {
-		if got, err := Resolve(mounts, name); got != want || err != nil {
+		if got, err := Resolve(t.Context(), mounts, name); got != want || err != nil {
 			t.Errorf("Resolve(%q) = %q, %v; want %q", name, got, err, want)
 		}
 	}
 	for name, want := range map[string]string{
 		"": "empty", "../etc": "leaves", "4f1c": "could mean", "sync": "could mean", "nothing": "is not a cgroup",
 	} {
-		if got, err := Resolve(mounts, name); err == nil || !strings.Contains(err.Error(), want) {
+		if got, err := Resolve(t.Context(), mounts, name); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Resolve(%q) = %q, %v; want an error that says %q", name, got, err, want)
 		}
 	}
@@ -69,20 +84,17 @@ func TestResolve(t *testing.T) {
 
 func TestUnit(t *testing.T) {
 	mounts := fakeHierarchy(t)
-	tools := t.TempDir()
-	const systemctl = "#!/bin/sh\n[ \"$5\" != stopped.service ] || echo batch-night.slice\n"
-	if err := os.WriteFile(filepath.Join(tools, "systemctl"), []byte(systemctl), 0o755); err != nil {
-		t.Fatal(err)
-	}
-	t.Setenv("PATH", tools)
 	for name, want := range map[string]string{
-		"search":      "system.slice/search.service",
-		"a-b-c.slice": "a.slice/a-b.slice/a-b-c.slice",
-		"stopped":     "batch.slice/batch-night.slice/stopped.service",
-		"unknown":     "",
-		"../x.slice":  "",
+		"search":         "system.slice/search.service",
+		"a-b-c.slice":    "a.slice/a-b.slice/a-b-c.slice",
+		"stopped":        "batch.slice/batch-night.slice/stopped.service",
+		"io-heavy.slice": "_io.slice/io-heavy.slice",
+		"alias":          "system.slice/search.service",
+		"mail":           "", // a user's
+		"unknown":        "",
+		"../x.slice":     "",
 	} {
-		if got, err := Unit(mounts, name); got != want || (err != nil) != (want == "") {
+		if got, err := Unit(t.Context(), mounts, name); got != want || (err != nil) != (want == "") {
 			t.Errorf("Unit(%q) = %q, %v; want %q", name, got, err, want)
 		}
 	}
@@ -91,7 +103,16 @@ func TestUnit(t *testing.T) {
 func TestResolvePID(t *testing.T) {
 	group := testenv.Scratch(t)
 	pid := startServer(t, group, "tcp")
-	if got, err := Resolve(group.Mounts, strconv.Itoa(pid)); got != group.Name || err != nil {
+	if got, err := Resolve(t.Context(), group.Mounts, strconv.Itoa(pid)); got != group.Name || err != nil {
 		t.Errorf("got %q, %v; want %q", got, err, group.Name)
+	}
+}
+
+// In a container, /proc and the mount may name cgroups from different roots.
+func TestAProcessIsFoundWhereTheMountHasAnotherRoot(t *testing.T) {
+	root := testenv.Scratch(t)
+	pid := startServer(t, testenv.Child(t, root, "server"), "tcp")
+	if got, err := OfProcess(cgroupfs.Mounts{Unified: root.Dir()}, pid); got != "server" || err != nil {
+		t.Errorf("got %q, %v", got, err)
 	}
 }

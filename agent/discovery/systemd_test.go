@@ -31,24 +31,27 @@ func TestGuestUnitsAndSocketActivation(t *testing.T) {
 			t.Fatalf("systemctl %v: %v: %s", args, err, output)
 		}
 	}
+	if err := os.Symlink("echo.service", "/run/systemd/system/alias.service"); err != nil {
+		t.Fatal(err)
+	}
 	systemctl("daemon-reload")
 	const want = "web.slice/web-front.slice/echo.service"
-	if got, err := Unit(mounts, "echo"); got != want || err != nil {
+	if got, err := Unit(t.Context(), mounts, "echo"); got != want || err != nil {
 		t.Errorf("the stopped unit is at %q, %v", got, err)
 	}
-	if got, err := Unit(mounts, "misspelt"); err == nil {
+	if got, err := Unit(t.Context(), mounts, "misspelt"); err == nil {
 		t.Errorf("a unit that does not exist is at %q", got)
 	}
 
 	systemctl("start", "echo.service")
 	defer systemctl("stop", "echo.service", "echo.socket")
-	if got, err := Resolve(mounts, "echo"); got != want || err != nil {
-		t.Errorf("the running unit is at %q, %v", got, err)
+	for _, name := range []string{"echo", "alias"} {
+		if got, err := Resolve(t.Context(), mounts, name); got != want || err != nil {
+			t.Errorf("the running unit %s is at %q, %v", name, got, err)
+		}
 	}
 	listeners, err := Inspect(mounts.Unified + "/" + want)
 	if err != nil || !reflect.DeepEqual(listeners.Foreign, []uint16{serverPort}) || listeners.TCP != nil {
 		t.Errorf("its listeners are %+v, %v", listeners, err)
 	}
-	servers, err := Servers(mounts.Unified)
-	t.Logf("the servers are %v, %v", servers, err)
 }

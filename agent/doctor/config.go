@@ -28,7 +28,7 @@ func (r *Report) checkConfig(ctx context.Context, cfg *config.Config, mounts cgr
 		return
 	}
 	r.ok("config", "%s and %s, under the %s policy", count(len(cfg.Services), "service"), count(len(cfg.Batch), "batch cgroup"), cfg.Policy)
-	r.checkVisibility(cfg, mounts)
+	r.checkVisibility(ctx, cfg, mounts)
 
 	running, err := agent.Status(ctx, cfg.StateDir)
 	if err == nil {
@@ -53,9 +53,9 @@ func (r *Report) checkConfig(ctx context.Context, cfg *config.Config, mounts cgr
 }
 
 // checkVisibility names the services whose requests the probe would not see.
-func (r *Report) checkVisibility(cfg *config.Config, mounts cgroupfs.Mounts) {
+func (r *Report) checkVisibility(ctx context.Context, cfg *config.Config, mounts cgroupfs.Mounts) {
 	names, err := cfg.Resolve(func(unit string) string {
-		name, _ := discovery.Unit(mounts, unit) // Inspect reports it
+		name, _ := discovery.Unit(ctx, mounts, unit) // Inspect reports it
 		return name
 	})
 	if r.fail("config", err) {

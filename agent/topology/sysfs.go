@@ -31,7 +31,7 @@ func Online(sysfs string) (CPUSet, error) {
 	return readCPUs(filepath.Join(cpuRoot(sysfs), "online"))
 }
 
-// Discover reads the topology. It fails if a CPU goes offline meanwhile; call it again then.
+// Discover reads the topology. While CPUs come and go it may fail, or miss a new one's cache.
 func Discover(sysfs string) (Machine, error) {
 	online, err := Online(sysfs)
 	if err != nil {
@@ -42,16 +42,36 @@ func Discover(sysfs string) (Machine, error) {
 		return Machine{}, fmt.Errorf("read the CPU topology: %w", err)
 	}
 	for id := range online.All() {
-		cpu, err := readCPU(filepath.Join(cpuRoot(sysfs), "cpu"+strconv.Itoa(id)), id)
+		cpu, err := readCPU(cpuDir(sysfs, id), id)
 		if err != nil {
 			return Machine{}, fmt.Errorf("read the topology of CPU %d: %w", id, err)
 		}
 		machine.Online = append(machine.Online, cpu)
 	}
+	markSlow(sysfs, machine.Online)
 	return machine, nil
 }
 
+// markSlow goes by Intel's list of efficiency cores, and by the scheduler's capacities elsewhere. Most
+// hosts have neither file.
+func markSlow(sysfs string, cpus Topology) {
+	atoms, _ := readCPUs(filepath.Join(sysfs, "devices/cpu_atom/cpus"))
+	capacities, greatest := make([]int, len(cpus)), 0
+	for i, cpu := range cpus {
+		capacities[i], _ = readInt(filepath.Join(cpuDir(sysfs, cpu.ID), "cpu_capacity"))
+		greatest = max(greatest, capacities[i])
+	}
+	for i, cpu := range cpus {
+		// Cores of one kind differ a little in their top speed.
+		cpus[i].Slow = atoms.Has(cpu.ID) || capacities[i] < greatest*4/5
+	}
+}
+
 func cpuRoot(sysfs string) string { return filepath.Join(sysfs, "devices/system/cpu") }
+
+func cpuDir(sysfs string, id int) string {
+	return filepath.Join(cpuRoot(sysfs), "cpu"+strconv.Itoa(id))
+}
 
 func readCPU(dir string, id int) (CPU, error) {
 	cpu := CPU{ID: id}
@@ -80,9 +100,9 @@ func readCPU(dir string, id int) (CPU, error) {
 }
 
 // readL3 returns the id of a CPU's level 3 cache, or fs.ErrNotExist.
-func readL3(cpuDir string) (int, error) {
+func readL3(cpu string) (int, error) {
 	for index := 0; ; index++ {
-		dir := filepath.Join(cpuDir, "cache", "index"+strconv.Itoa(index))
+		dir := filepath.Join(cpu, "cache", "index"+strconv.Itoa(index))
 		level, err := readInt(filepath.Join(dir, "level"))
 		if err != nil {
 			return 0, err

@@ -2,6 +2,7 @@ package topology
 
 import (
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -82,6 +83,20 @@ func TestDiscover(t *testing.T) {
 				t.Errorf("got %v, %v\nwant %v", got.Online, err, want)
 			}
 		})
+	}
+}
+
+func TestEfficiencyCoresAreMarked(t *testing.T) {
+	for name, extra := range map[string]map[string]string{
+		"Intel": {"../../cpu_atom/cpus": "2"},
+		"Arm":   {"cpu0/cpu_capacity": "1024", "cpu1/cpu_capacity": "980", "cpu2/cpu_capacity": "446"},
+	} {
+		files, want := sysfsFiles(Uniform(1, 1, 3, 1)), Uniform(1, 1, 3, 1)
+		maps.Copy(files, extra)
+		want[2].Slow = true
+		if got, err := Discover(writeSysfs(t, files)); err != nil || !slices.Equal(got.Online, want) {
+			t.Errorf("%s: got %v, %v", name, got.Online, err)
+		}
 	}
 }
 

@@ -7,6 +7,8 @@ type CPU struct {
 	Core  int // the lowest ID among its SMT siblings
 	Cache int // the id of its L3 cache, as resctrl numbers them; ids can have gaps
 	Node  int // NUMA node
+	// Slow marks the efficiency cores of a processor that has two kinds.
+	Slow bool
 }
 
 // Topology lists the online CPUs by rising ID.

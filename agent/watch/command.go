@@ -76,7 +76,7 @@ func (w *Watcher) Command(ctx context.Context, argv []string, output io.Writer) 
 // makeCgroup makes a group below our own, so that the command keeps the limits that it would have had.
 // It exists only in the v2 hierarchy, and no controller is enabled for it.
 func (w *Watcher) makeCgroup() (*cgroupfs.Scratch, error) {
-	own, err := discovery.OfProcess(os.Getpid())
+	own, err := discovery.OfProcess(w.Mounts, os.Getpid())
 	if err != nil {
 		return nil, err
 	}

@@ -82,9 +82,9 @@ func (f *initFlags) look(ctx context.Context, log *slog.Logger, progress io.Writ
 	if w.Mounts, err = cgroupfs.Find(); err != nil {
 		return host, err
 	}
-	under, err := discovery.Resolve(w.Mounts, f.under)
+	under, err := discovery.Resolve(ctx, w.Mounts, f.under)
 	if host.Batch = f.batch; err == nil && f.batch != draft.DefaultBatch {
-		host.Batch, err = discovery.Resolve(w.Mounts, f.batch)
+		host.Batch, err = discovery.Resolve(ctx, w.Mounts, f.batch)
 	}
 	if err != nil {
 		return host, err

@@ -108,7 +108,7 @@ func (f *watchFlags) run(cmd *cobra.Command, names []string) (err error) {
 	}
 	var cgroups []string
 	for _, name := range names {
-		cgroup, err := discovery.Resolve(w.Mounts, name)
+		cgroup, err := discovery.Resolve(cmd.Context(), w.Mounts, name)
 		if err != nil {
 			return err
 		}
