@@ -26,7 +26,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.logger import Logger
 
 # The widths that the Go benchmarks use: the embedded model's and the thesis's.
-NETWORKS = [[77, 128, 128, 13], [13, 512, 256, 128, 5]]
+NETWORKS = [[79, 128, 128, 13], [13, 512, 256, 128, 5]]
 SLEEPS = 11
 Call = Callable[[], object]
 

@@ -164,7 +164,7 @@ func TestSumTreeAgreesWithAScan(t *testing.T) {
 
 func BenchmarkStep(b *testing.B) {
 	for _, shape := range []nn.Shape{
-		{Inputs: 77, Hidden: []int{128, 128}, Actions: 13, Dueling: true},
+		{Inputs: 79, Hidden: []int{128, 128}, Actions: 13, Dueling: true},
 		{Inputs: 13, Hidden: []int{512, 256, 128}, Actions: 5},
 	} {
 		for _, batch := range []int{64, 256} {

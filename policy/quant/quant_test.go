@@ -13,7 +13,7 @@ import (
 )
 
 var (
-	tailorShape = nn.Shape{Inputs: 77, Hidden: []int{128, 128}, Actions: 13, Dueling: true}
+	tailorShape = nn.Shape{Inputs: 79, Hidden: []int{128, 128}, Actions: 13, Dueling: true}
 	thesisShape = nn.Shape{Inputs: 13, Hidden: []int{512, 256, 128}, Actions: 5}
 )
 
