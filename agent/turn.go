@@ -4,7 +4,6 @@ import (
 	"errors"
 
 	"tailor/agent/control"
-	"tailor/agent/diagnosis"
 	"tailor/agent/topology"
 )
 
@@ -20,7 +19,6 @@ const (
 	turnDebt    = 0.05 // starts a turn
 	mostCredit  = 0.25 // that a turn can run up, which bounds the time to the next
 	longestTurn = 3.0  // after which batch sees whether yielding would get it more
-	quotaPause  = 2.0  // for which batch has no claim once it has used up its own quota
 )
 
 var errStarved = errors.New("batch is starved, and gets turns at an ordinary weight so that it cannot hold a lock for ever: " +
@@ -36,9 +34,6 @@ type turn struct {
 	debt    float64
 	lasted  float64
 	waiting float64
-
-	throttlings float64 // of batch, at the last look
-	paused      float64
 }
 
 // account takes in a tick, and reports whether a turn has begun or ended.
@@ -52,8 +47,6 @@ func (t *turn) account(u use, floor int) (changed bool) {
 		t.debt, t.lasted = debt, t.lasted+u.seconds
 	case t.on:
 		t.on, t.debt, t.lasted = false, min(max(debt, -mostCredit), 0), 0
-	case t.paused > 0:
-		t.paused -= u.seconds
 	case t.waiting < starvedWait:
 		t.debt = min(t.debt, 0)
 	default:
@@ -63,40 +56,18 @@ func (t *turn) account(u use, floor int) (changed bool) {
 	return t.on != was
 }
 
-// waive calls off a turn if batch has been throttled since the last call. The kernel counts that as
-// waiting, but no weight would get it more.
-func (t *turn) waive(throttlings float64) (waived bool) {
-	if waived, t.throttlings = throttlings > t.throttlings, throttlings; waived {
-		t.on, t.debt, t.paused = false, 0, quotaPause
-	}
-	return waived
-}
-
-func (h *host) batchThrottlings() (periods float64) {
-	for _, b := range h.batch {
-		if b.cgroup != "" {
-			periods += diagnosis.Throttlings(h.mounts, b.cgroup)
-		}
-	}
-	return periods
-}
-
 // giveTurn starts or ends a turn, if one is due.
 func (l *loop) giveTurn() {
 	if !l.placed() || l.DryRun {
 		return
 	}
 	h, p := l.host, l.controller.Placement()
-	if !h.turn.account(h.batchUse, h.floor) || !p.BatchIdle {
-		return
-	}
-	if h.turn.on {
-		if h.turn.waive(h.batchThrottlings()) {
-			return
+	if h.turn.account(h.batchUse, h.floor) && p.BatchIdle {
+		if h.turn.on {
+			l.faults.note(starvedFault, "", errStarved)
 		}
-		l.faults.note(starvedFault, "", errStarved)
+		l.mend(h.Apply(p))
 	}
-	l.mend(h.Apply(p))
 }
 
 // turnCPUs returns as many of batch's CPUs as its floor has, or one. Those without a service come first.

@@ -72,36 +72,21 @@ func fromTrial(t control.Trial) string {
 
 // quotas reads every cgroup whose quota binds some of the service: itself, and those above and below it.
 func quotas(root, cgroup string) map[string]quota {
-	found := quotasWithin(filepath.Join(root, cgroup))
-	for above := filepath.Dir(cgroup); above != "."; above = filepath.Dir(above) {
-		dir := filepath.Join(root, above)
-		found[dir] = readQuota(dir)
-	}
-	return found
-}
-
-// Throttlings counts the periods in which a cgroup, or one below it, has used up its CPU quota.
-func Throttlings(mounts cgroupfs.Mounts, cgroup string) (periods float64) {
-	for _, q := range quotasWithin(filepath.Join(mounts.CPU, cgroup)) {
-		periods += q.throttled
-	}
-	return periods
-}
-
-func quotasWithin(dir string) map[string]quota {
 	found := map[string]quota{}
-	_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+	read := func(dir string) {
+		stat := filepath.Join(dir, "cpu.stat")
+		found[dir] = quota{number(stat, "nr_periods"), number(stat, "nr_throttled")}
+	}
+	for above := filepath.Dir(cgroup); above != "."; above = filepath.Dir(above) {
+		read(filepath.Join(root, above))
+	}
+	_ = filepath.WalkDir(filepath.Join(root, cgroup), func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() {
-			found[path] = readQuota(path)
+			read(path)
 		}
 		return nil // a cgroup that has gone, or has no cpu controller, has no quota
 	})
 	return found
-}
-
-func readQuota(dir string) quota {
-	stat := filepath.Join(dir, "cpu.stat")
-	return quota{number(stat, "nr_periods"), number(stat, "nr_throttled")}
 }
 
 // number returns what first follows a key in one of the kernel's files, or 0 if the host has no such figure.

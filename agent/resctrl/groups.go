@@ -30,9 +30,7 @@ type Groups struct {
 	Ungrouped []string
 
 	astray        atomic.Bool
-	unassigned    atomic.Bool // the last Assign failed
-	stranded      atomic.Bool // it may have left threads of a service in the root group
-	mu            sync.Mutex  // guards what the members know of their schemata, and what follows
+	mu            sync.Mutex // guards what the members know of their schemata, and what follows
 	truce         truce.Truce
 	command, text []byte
 	wanted, spare []uint64
@@ -48,6 +46,7 @@ type member struct {
 	masks       []uint64 // what the kernel holds for each domain
 	overwritten bool     // and Check has yet to say so
 	removed     bool
+	stranded    atomic.Bool // the last Assign may have left some of its threads in the root group
 
 	group   rdt.CtrlGroup // guarded by library, as is traffic
 	traffic traffic
@@ -123,6 +122,10 @@ func (f *FS) create(claim Claim, services []string, exclusive bool) (*Groups, er
 func (g *Groups) makeGroups() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	// First, since a group on a mount that goresctrl refuses could not be removed.
+	if err := g.claim.initialize(); err != nil {
+		return err
+	}
 	for _, m := range g.all {
 		if m.schemata == nil || m.removed {
 			if err := g.makeGroup(m); err != nil {
@@ -142,9 +145,6 @@ func (g *Groups) makeGroup(m *member) error {
 	dir := filepath.Join(g.fs.Root, g.dir(m))
 	if err := os.Mkdir(dir, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
 		return g.fs.explain(fmt.Errorf("make a resctrl group: %w", err))
-	}
-	if err := g.claim.initialize(); err != nil {
-		return err
 	}
 	group, found := rdt.GetClass(m.class)
 	if !found {

@@ -37,9 +37,8 @@ func (g *Groups) Apply(p *control.Placement) error {
 	return failures
 }
 
-// Astray reports that what Apply was last given is not in force: another writer has been there, or
-// threads are not in their groups.
-func (g *Groups) Astray() bool { return g.astray.Load() || g.unassigned.Load() }
+// Astray reports that, because of another writer, the kernel does not hold what Apply was last given.
+func (g *Groups) Astray() bool { return g.astray.Load() }
 
 func (g *Groups) setMasks(m *member, masks []uint64) error {
 	if err := g.want(m, masks); err != nil || slices.Equal(g.wanted, m.masks) {

@@ -26,7 +26,6 @@ type foreigners struct{ controlled, monitored int }
 func (g *Groups) Assign(services []string, batch []string) (foreign int, err error) {
 	library.Lock()
 	defer library.Unlock()
-	stranded := false
 	for i, m := range g.members {
 		cgroups := batch
 		if i > 0 {
@@ -38,10 +37,8 @@ func (g *Groups) Assign(services []string, batch []string) (foreign int, err err
 			err = errors.Join(err, fmt.Errorf("put the threads of %s in their resctrl group: %w", m.name, failure))
 		}
 		foreign += left.controlled + left.monitored
-		stranded = stranded || i > 0 && (failure != nil || left.monitored > 0)
+		m.stranded.Store(failure != nil || left.monitored > 0)
 	}
-	g.unassigned.Store(err != nil)
-	g.stranded.Store(stranded)
 	return foreign, err
 }
 

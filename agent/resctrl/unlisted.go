@@ -38,16 +38,16 @@ func (g *Groups) bindUnlisted() error {
 }
 
 // unlistedMasks ends below the ways that services are confined to, but keeps half of each cache: the
-// kernel's own threads are among the unlisted, and nothing measures how they fare. While a service's
-// are among them too, it keeps all.
+// kernel's own threads are among the unlisted, and nothing measures how they fare. It keeps every
+// way while a confined service has threads among them.
 func (g *Groups) unlistedMasks(p *control.Placement) []uint64 {
-	if g.stranded.Load() {
-		return nil
-	}
 	for domain := range g.spare {
 		ways := g.fs.Cache.Ways
-		for i := range p.Services {
+		for i, m := range g.members[1:] {
 			if masks := p.Services[i].Masks; len(masks) > 0 && masks[domain]&1 == 0 {
+				if m.stranded.Load() {
+					return nil
+				}
 				ways = min(ways, bits.TrailingZeros64(masks[domain]))
 			}
 		}
