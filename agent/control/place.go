@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"slices"
 
 	"tailor/agent/topology"
@@ -59,10 +60,18 @@ func (p *Plan) emptyPlacement() Placement {
 	return placement
 }
 
-// batchFloor picks batch's own CPUs core by core from the lowest, sparing any service's last CPU.
+// batchFloor picks batch's own CPUs core by core from the lowest, those that the services want least first,
+// sparing any service's last CPU.
 func batchFloor(plan *Plan, batchCPUs topology.CPUSet) topology.CPUSet {
 	byCore := slices.Clone(plan.Topology)
-	slices.SortStableFunc(byCore, func(a, b topology.CPU) int { return a.Core - b.Core })
+	var near topology.CPUSet
+	for _, service := range plan.Services {
+		near = near.Union(service.Near)
+	}
+	wanted := func(cpu topology.CPU) score {
+		return score(0).thenIf(near.Has(cpu.ID)).thenIf(!cpu.Slow).then(cpu.Core)
+	}
+	slices.SortStableFunc(byCore, func(a, b topology.CPU) int { return cmp.Compare(wanted(a), wanted(b)) })
 	var floor topology.CPUSet
 	for _, cpu := range byCore {
 		rest := plan.Topology.Set().Without(floor).Without(topology.CPUs(cpu.ID))

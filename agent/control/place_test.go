@@ -54,6 +54,11 @@ func TestAServiceKeepsTheFastCPUsNearItsMemory(t *testing.T) {
 	r.expect("0-1", "2-7")
 	r.ask(6)
 	r.expect("0-5", "6-7")
+
+	plan.BatchFloor = 3
+	if floor := newPlacer(&plan).floor; floor != topology.CPUs(4, 6, 7) {
+		t.Errorf("batch's floor is %v, want the far CPUs, slow ones first", floor)
+	}
 }
 
 func TestPinnedServiceDisplacesOneThatCanMove(t *testing.T) {
