@@ -31,9 +31,10 @@ type host struct {
 	pool          topology.CPUSet // the plan's CPUs
 	floor         int
 
-	idleClass bool
-	batchUse  use
-	turn      turn
+	idleClass  bool
+	batchUse   use
+	batchQuota float64 // in cores
+	turn       turn
 
 	astray    bool      // the cgroups do not hold the placement
 	disputed  bool      // one is being left to another writer

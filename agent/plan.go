@@ -134,6 +134,7 @@ func (l *loop) sync() error {
 	if err := l.replan(); err != nil {
 		return err
 	}
+	l.host.readBatchQuota()
 	if err := l.host.freeUnplanned(); !cgroup.Outdated(err) {
 		l.faults.note(applyFault, "", err)
 	}

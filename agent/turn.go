@@ -36,10 +36,11 @@ type turn struct {
 	waiting float64
 }
 
-// account takes in a tick, and reports whether a turn has begun or ended.
-func (t *turn) account(u use, floor int) (changed bool) {
+// account takes in a tick, and reports whether a turn has begun or ended. The kernel counts being
+// throttled as waiting, so batch is never owed more than its quota.
+func (t *turn) account(u use, floor int, quota float64) (changed bool) {
 	t.waiting += min(u.seconds/waitMemory, 1) * (u.waiting - t.waiting)
-	owed := min(max(owedShare*float64(floor), leastCores), owedShare*(u.cores+t.waiting))
+	owed := min(max(owedShare*float64(floor), leastCores), owedShare*min(u.cores+t.waiting, quota))
 	debt := t.debt + (owed-u.cores)*u.seconds
 	was := t.on
 	switch {
@@ -56,13 +57,23 @@ func (t *turn) account(u use, floor int) (changed bool) {
 	return t.on != was
 }
 
+// readBatchQuota adds up batch's CPU quotas, until they are more than it could be owed.
+func (h *host) readBatchQuota() {
+	h.batchQuota = 0
+	for _, b := range h.batch {
+		if b.cgroup != "" && h.batchQuota < float64(max(h.floor, 1)) {
+			h.batchQuota += h.cgroups.Quota(b.cgroup)
+		}
+	}
+}
+
 // giveTurn starts or ends a turn, if one is due.
 func (l *loop) giveTurn() {
 	if !l.placed() || l.DryRun {
 		return
 	}
 	h, p := l.host, l.controller.Placement()
-	if h.turn.account(h.batchUse, h.floor) && p.BatchIdle {
+	if h.turn.account(h.batchUse, h.floor, h.batchQuota) && p.BatchIdle {
 		if h.turn.on {
 			l.faults.note(starvedFault, "", errStarved)
 		}

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"fmt"
+	"math"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -15,7 +16,7 @@ import (
 )
 
 // play runs ten minutes of batch that gets one number of cores while it yields and another in a turn.
-func play(floor int, tick, threads, yielding, equal float64) (cores, inTurn float64) {
+func play(floor int, quota, tick, threads, yielding, equal float64) (cores, inTurn float64) {
 	var t turn
 	ticks := int(600 / tick)
 	var waited float64
@@ -30,29 +31,33 @@ func play(floor int, tick, threads, yielding, equal float64) (cores, inTurn floa
 		if waited += threads - got; i%int(1+0.05/tick) == 0 {
 			u.waiting, waited = waited, 0
 		}
-		t.account(u, floor)
+		t.account(u, floor, quota)
 	}
 	return cores / float64(ticks), inTurn / float64(ticks)
 }
 
 func TestTurnsGiveStarvedBatchItsDueAndNoMore(t *testing.T) {
-	if cores, _ := play(0, 0.02, 1, 0.003, 0.5); cores < 0.045 {
+	unlimited := math.Inf(1)
+	if cores, _ := play(0, 0.3, 0.1, 1, 0.003, 0.3); cores < 0.045 {
+		t.Errorf("a thread that is starved below its quota gets %.3f cores", cores)
+	}
+	if cores, _ := play(0, unlimited, 0.02, 1, 0.003, 0.5); cores < 0.045 {
 		t.Errorf("a lone thread gets %.3f cores", cores)
 	}
 	rapid.Check(t, func(t *rapid.T) {
 		tick, threads := rapid.Float64Range(0.01, 1).Draw(t, "tick"), float64(rapid.IntRange(8, 1000).Draw(t, "threads"))
 		equal := rapid.Float64Range(0.3, 0.6).Draw(t, "share of a CPU as an equal")
-		if cores, _ := play(0, tick, threads, 0.003, equal); cores < 0.045 || cores > 0.1 {
+		if cores, _ := play(0, unlimited, tick, threads, 0.003, equal); cores < 0.045 || cores > 0.1 {
 			t.Errorf("without a floor, batch gets %.3f cores", cores)
 		}
 		floor := rapid.IntRange(1, 4).Draw(t, "floor")
-		if cores, _ := play(floor, tick, threads, 0.003, equal*float64(floor)); cores < 0.7*equal*float64(floor) {
+		if cores, _ := play(floor, unlimited, tick, threads, 0.003, equal*float64(floor)); cores < 0.7*equal*float64(floor) {
 			t.Errorf("batch gets %.3f cores of its floor", cores)
 		}
-		if _, inTurn := play(floor, tick, threads, float64(floor), 0); inTurn > 0 {
+		if _, inTurn := play(floor, unlimited, tick, threads, float64(floor), 0); inTurn > 0 {
 			t.Error("batch that has its floor gets turns")
 		}
-		if _, inTurn := play(floor, tick, 0.3, 0.01, 0); inTurn > 0 {
+		if _, inTurn := play(floor, unlimited, tick, 0.3, 0.01, 0); inTurn > 0 {
 			t.Error("batch that seldom waits gets turns")
 		}
 	})
@@ -117,7 +122,7 @@ func TestBatchThatItsOwnQuotaHoldsBackIsNotStarved(t *testing.T) {
 	if r.batch.CPUV1() {
 		quota = "cpu.cfs_quota_us"
 	}
-	r.write(r.batch.CPUFile(quota), "1000")
+	r.write(r.top.CPUFile(quota), "1000")
 	r.spin(r.batch)
 	r.start()
 	r.until("it has run for three seconds", func() bool { return r.seconds.Load() >= 3 })
