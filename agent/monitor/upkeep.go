@@ -57,7 +57,7 @@ type lookSchedule struct {
 	at      time.Time
 	gap     time.Duration
 	settled bool // traffic would not contradict the last look
-	failed  bool // and that has been logged
+	failed  bool // the last look did, and that has been logged
 }
 
 func (g *Group) lookIfDue() bool {
