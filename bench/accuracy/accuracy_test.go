@@ -4,7 +4,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -43,12 +42,7 @@ func TestProbeCountsTheRequestsOfRealServers(t *testing.T) {
 			}
 			err := lab.Compare(t.Context(), c, Levels[:1], 300*time.Millisecond, func(r Row) {
 				// On a slow machine a request can land among the handshakes, so the two are added.
-				// nginx writes a reply in parts, and one that straddles a read can be counted in both.
-				surplus := r.Logins
-				if strings.HasPrefix(c.Name, "nginx") {
-					surplus++
-				}
-				if seen := r.Probe.Requests + r.Handshakes; r.Client.Answered != r.Client.Requests || seen < r.Client.Answered || seen > r.Client.Answered+surplus {
+				if seen := r.Probe.Requests + r.Handshakes; r.Client.Answered != r.Client.Requests || seen < r.Client.Answered || seen > r.Client.Answered+r.Logins {
 					t.Errorf("the probe counted %d; the client sent %d, got %d replies and logged in %d times", seen, r.Client.Requests, r.Client.Answered, r.Logins)
 				}
 			})
