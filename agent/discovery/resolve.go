@@ -82,10 +82,15 @@ func Unit(ctx context.Context, mounts cgroupfs.Mounts, name string) (string, err
 		return "", fmt.Errorf("%q is not a unit name such as search.service", name)
 	}
 	unit := fullUnitName(name)
+	isSlice := strings.HasSuffix(unit, ".slice")
+	// A slice's name says where it is, unless systemd has escaped it.
+	if isSlice && exists(mounts, sliceCgroup(unit)) {
+		return sliceCgroup(unit), nil
+	}
 	if cgroup, found := hostUnit(mounts, unit); found {
 		return cgroup, nil
 	}
-	if strings.HasSuffix(unit, ".slice") {
+	if isSlice {
 		return sliceCgroup(unit), nil
 	}
 	output, err := exec.CommandContext(ctx, "systemctl", "show", "--property=Id,Slice", "--", unit).Output()
@@ -100,9 +105,10 @@ func Unit(ctx context.Context, mounts cgroupfs.Mounts, name string) (string, err
 	if properties["Slice"] == "" {
 		return "", errors.New("the host's systemd does not know it: see `systemctl list-unit-files`")
 	}
-	// The name may have been an alias.
-	if cgroup, found := hostUnit(mounts, properties["Id"]); found {
-		return cgroup, nil
+	if isAlias := properties["Id"] != unit; isAlias {
+		if cgroup, found := hostUnit(mounts, properties["Id"]); found {
+			return cgroup, nil
+		}
 	}
 	return filepath.Join(sliceCgroup(properties["Slice"]), properties["Id"]), nil
 }
